@@ -1,0 +1,10 @@
+"""Each suite is a list of rows. A row imports PyTorch and the CUDA bindings only once it knows they are there."""
+
+from benchmarks.suites import copies, cost, latency, shapes, throughput
+
+SUITES = {
+    "latency": latency.ROWS,
+    "shapes": shapes.ROWS,
+    "throughput": throughput.ROWS + copies.ROWS,
+    "cost": cost.ROWS,
+}

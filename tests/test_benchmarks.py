@@ -1,0 +1,100 @@
+"""The benchmarks and the example run, and compare like with like. Nothing here asserts a time."""
+
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import headrace as hr
+from benchmarks import workloads
+from benchmarks.__main__ import main
+from benchmarks.agreement import FLOAT32, TF32, WrongResultError, compare, verify
+from benchmarks.ort_peers import ort_run
+from benchmarks.results import Result
+from benchmarks.suites import latency
+
+
+@pytest.fixture
+def run_ranker(monkeypatch, tmp_path):
+    """Runs the command behind `make run`, briefly, and gives its exit code and JSON."""
+    monkeypatch.setattr(latency, "SECONDS", 0.05)
+
+    def run():
+        path = tmp_path / "results.json"
+        code = main(["latency", "--only", "ranker", "--device", "cpu", "--json", str(path)])
+        return code, json.loads(path.read_text())
+
+    return run
+
+
+@pytest.mark.parametrize(("name", "size"), [("ranker", (5,)), ("resnet", (2,)), ("upscale", (2, 24, 40))])
+def test_torch_twin_matches_its_onnx_model(name, size):
+    torch = pytest.importorskip("torch")
+    from benchmarks.twins import twin
+
+    workload = getattr(workloads, name)()
+    feed = workload.feed(*size)
+    output = twin(workload, "cpu")(*map(torch.from_numpy, feed.values()))
+    compare(name, [output.numpy()], ort_run(workload.model, "cpu")(feed), FLOAT32)
+
+
+def test_ranker_on_the_cpu_gives_a_table_and_json(run_ranker, capsys):
+    code, document = run_ranker()
+    table = capsys.readouterr().out
+    assert code == 0
+    assert "On CPU" in table and "\x1b" not in table
+    assert "onnxruntime" in document["machine"]["versions"]
+    assert [row["name"] for row in document["rows"]] == ["ranker, B 8", "ranker, B 64", "ranker, B 512"]
+    for row in document["rows"]:
+        assert row["name"] in table
+        assert [figure["name"] for figure in row["figures"]] == ["Headrace", "ORT run", "over best peer (ORT run)"]
+        assert all(figure["name"] in table and figure["target"] is None for figure in row["figures"])
+
+
+def test_a_wrong_result_fails_its_row_and_the_rest_go_on(run_ranker, monkeypatch, capsys):
+    run = hr.Session.run
+
+    def wrong_at_batch_8(session, feed):
+        return {name: array + (len(array) == 8) for name, array in run(session, feed).items()}
+
+    monkeypatch.setattr(hr.Session, "run", wrong_at_batch_8)
+    code, document = run_ranker()
+    assert code == 1
+    assert [bool(row["errors"]) for row in document["rows"]] == [True, False, False]
+    assert [bool(row["figures"]) for row in document["rows"]] == [False, True, True]
+    assert "WrongResultError" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("wrong", [np.array([1, 1.1]), np.array([1, np.nan]), np.ones(1), np.ones(2, np.float32)])
+def test_a_wrong_value_shape_or_type_is_refused(wrong):
+    with pytest.raises(WrongResultError):
+        compare("peer", [wrong], [np.ones(2)], TF32)
+
+
+def test_a_result_that_the_next_call_overwrites_is_refused():
+    buffer, feeds = np.zeros(2), [{"x": np.ones(2)}, {"x": np.full(2, 2.0)}]
+    with pytest.raises(WrongResultError):
+        verify("peer", lambda feed: [np.positive(feed["x"], out=buffer)], lambda feed: feed, feeds, TF32)
+
+
+def test_verdicts():
+    result = Result("suite", "row")
+    for bound in ({"least": 2}, {"least": 4}, {"most": 2}, {"most": 4}, {}):
+        result.add("ratio", 3, **bound)
+    assert [figure.met for figure in result.figures] == [True, False, False, True, None]
+
+
+@pytest.mark.parametrize("arguments", [["speed"], ["latency", "--only", "ranker", "--only", "ocr"]])
+def test_an_unknown_selection_lists_the_choices(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert ("resnet, B 1" if "--only" in arguments else "throughput") in capsys.readouterr().err
+
+
+def test_the_example_pairs_sentences_by_meaning(capsys):
+    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "embed_sentences.py"))
+    printed = capsys.readouterr().out
+    assert "A cat is asleep on the sofa. -> A kitten naps on the couch." in printed
+    assert "How do I reset my password? -> I cannot log in to my account." in printed
