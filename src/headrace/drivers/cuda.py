@@ -1,0 +1,77 @@
+"""What is particular to NVIDIA. The runtime API uses the primary context, which the engines share."""
+
+from typing import Any
+
+from headrace.drivers.gpu import GpuDriver, Runtime
+from headrace.drivers.protocol import Handle
+from headrace.errors import CaptureError, DeviceError
+
+_TABLE_ALIGNMENT = 256
+
+
+def count_devices() -> int:
+    """The number of NVIDIA GPUs, or an error that says why there is none."""
+    try:
+        from cuda.bindings import runtime
+    except ImportError as error:
+        raise DeviceError("cuda-bindings is not installed; install Headrace with its `cuda` extra") from error
+    try:
+        status, count = runtime.cudaGetDeviceCount()
+    except RuntimeError as error:
+        raise DeviceError(f"the CUDA runtime cannot be loaded ({error}); install the `cuda` extra") from error
+    if status:
+        raise DeviceError(f"no usable NVIDIA GPU ({status.name}); CUDA 13 needs driver 580 or later")
+    return int(count)
+
+
+class CudaDriver(GpuDriver):
+    kind = "cuda"
+
+    def __init__(self, index: int) -> None:
+        count = count_devices()
+        if index >= count:
+            raise DeviceError(f"there is no cuda:{index}; this machine has cuda:0 to cuda:{count - 1}")
+        from cuda.bindings import driver, runtime
+
+        super().__init__(Runtime(runtime, "cuda", index if count > 1 else None), index)
+        self.dlpack_device = (2, index)
+        self._driver_api = driver
+        self._call("Free", 0)  # creates the context
+        _, device = driver.cuDeviceGet(index)
+        _, self._context = driver.cuDevicePrimaryCtxRetain(device)
+        self.description = driver.cuDeviceGetName(128, device)[1].split(b"\0")[0].decode()
+
+    def record_all(self, event: Handle) -> None:
+        if status := self._driver_api.cuCtxRecordEvent(self._context, int(event))[0]:
+            raise DeviceError(f"cuCtxRecordEvent failed on cuda:{self.index} with {status.name}")
+
+    def _adopt_tables(self, graph: Any, tables: list[int], stream: int) -> None:
+        # Some kernels upload a table from pinned memory that their engine later frees; a replay would read it again.
+        api = self._api
+        _, count = self._call("GraphGetNodes", graph)
+        uploads = []
+        for node in self._call("GraphGetNodes", graph, count)[0] if count else []:
+            kind = self._call("GraphNodeGetType", node)
+            if kind == api.GraphNodeType.cudaGraphNodeTypeHost:
+                raise CaptureError("the engine calls back to the host during a run")
+            if kind != api.GraphNodeType.cudaGraphNodeTypeMemcpy:
+                continue
+            copy = self._call("GraphMemcpyNodeGetParams", node)
+            source, target = int(copy.srcPtr.ptr), int(copy.dstPtr.ptr)
+            from_memory, to_memory = (self._call("PointerGetAttributes", end).type for end in (source, target))
+            if from_memory == to_memory == api.MemoryType.cudaMemoryTypeDevice:
+                continue
+            is_flat = copy.extent.height <= 1 and copy.extent.depth <= 1
+            from_pinned = from_memory == api.MemoryType.cudaMemoryTypeHost
+            if not (is_flat and from_pinned and to_memory == api.MemoryType.cudaMemoryTypeDevice):
+                raise CaptureError("the engine copies through host memory during a run")
+            uploads.append((node, target, source, copy.extent.width))
+        if not uploads:
+            return
+        slots = [-(-size // _TABLE_ALIGNMENT) * _TABLE_ALIGNMENT for *_, size in uploads]
+        tables.append(table := self.allocate(sum(slots)))
+        for (node, target, source, size), slot in zip(uploads, slots, strict=True):
+            self.copy(table, source, size, stream)
+            self._call("GraphMemcpyNodeSetParams1D", node, target, table, size, api.MemcpyKind.cudaMemcpyDeviceToDevice)
+            table += slot
+        self._call("StreamSynchronize", stream)
