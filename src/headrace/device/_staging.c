@@ -1,0 +1,316 @@
+/* What Python cannot do fast: check and gather many arrays in one call, and copy on several threads.
+ * staging.py has the same functions in NumPy. Nothing here knows a driver. */
+#define PY_SSIZE_T_CLEAN
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <Python.h>
+#include <numpy/arrayobject.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <time.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#define RELAX() _mm_pause()
+#define FENCE() _mm_sfence()
+#else
+#define RELAX() ((void)0)
+#define FENCE() ((void)0)
+#endif
+
+#define KIB 1024
+#define MAX_HELPERS 15
+#define BYTES_PER_THREAD (64 * KIB)
+#define SPIN_NANOSECONDS 1500000 /* outlasts a short model, since waking a thread costs more than its share of a copy */
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+/* One array on its way into the block. A row is everything from the innermost padded axis inward. */
+typedef struct {
+    const char *source;
+    int64_t start, size, itemsize, constant, constant_axes;
+    const npy_intp *shape;
+    const int64_t *padded;
+    int axis; /* the innermost padded axis, or -1 */
+    int64_t inner; /* bytes of one step along it */
+} Item;
+
+typedef struct {
+    char *target;
+    Item *items;
+    int64_t count, start, end, piece, pieces;
+    int streaming;
+    atomic_char *finished;
+    _Alignas(64) atomic_llong next;
+} Job;
+
+static void copy_bytes(char *to, const char *from, int64_t size, int streaming) {
+#ifdef __SSE2__
+    if (streaming && size >= 256) {
+        int64_t head = -(uintptr_t)to & 63;
+        memcpy(to, from, head);
+        for (to += head, from += head, size -= head; size >= 64; to += 64, from += 64, size -= 64)
+            for (int i = 0; i < 4; i++) _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((const __m128i *)from + i));
+    }
+#endif
+    memcpy(to, from, size);
+}
+
+static void repeat_bytes(char *to, int64_t size, const char *pattern, int64_t period, int64_t phase) {
+    int64_t head = MIN(size, period - phase);
+    memcpy(to, pattern + phase, head);
+    to += head, size -= head;
+    int64_t written = MIN(size, period);
+    memcpy(to, pattern, written);
+    for (; written < size; written *= 2) memcpy(to + written, to, MIN(written, size - written));
+}
+
+/* Writes bytes [low, high) of the padded array. */
+static void write_item(const Item *item, char *target, int64_t low, int64_t high, int streaming) {
+    if (item->axis < 0) return copy_bytes(target + low, item->source + low, high - low, streaming);
+    int64_t row_size = item->padded[item->axis] * item->inner, real = item->shape[item->axis] * item->inner;
+    while (low < high) {
+        int64_t row = low / row_size, at = low % row_size, stop = MIN(row_size, at + high - low), stride = real;
+        const char *from = item->source;
+        int outside = 0;
+        for (int axis = item->axis - 1; axis >= 0; row /= item->padded[axis], stride *= item->shape[axis], axis--) {
+            int64_t index = row % item->padded[axis];
+            outside |= index >= item->shape[axis] && item->constant_axes >> axis & 1;
+            from += MIN(index, item->shape[axis] - 1) * stride;
+        }
+        int64_t copied = outside ? 0 : MAX(0, MIN(stop, real) - at), tail = at + copied;
+        if (copied) copy_bytes(target + low, from + at, copied, streaming);
+        if (tail < stop && (outside || item->constant_axes >> item->axis & 1))
+            repeat_bytes(target + low + copied, stop - tail, (char *)&item->constant, item->itemsize, tail % item->itemsize);
+        else if (tail < stop)
+            repeat_bytes(target + low + copied, stop - tail, from + real - item->inner, item->inner, tail % item->inner);
+        low += stop - at;
+    }
+}
+
+static int write_next_piece(Job *job) {
+    int64_t piece = atomic_fetch_add(&job->next, 1);
+    if (piece >= job->pieces) return 0;
+    int64_t low = job->start + piece * job->piece, high = MIN(job->end, low + job->piece), first = 0;
+    for (int64_t last = job->count - 1; first < last;) {
+        int64_t middle = (first + last) / 2;
+        if (job->items[middle].start + job->items[middle].size <= low) first = middle + 1;
+        else last = middle;
+    }
+    for (Item *item = job->items + first; item < job->items + job->count && item->start < high; item++)
+        write_item(item, job->target + item->start, MAX(0, low - item->start), MIN(item->size, high - item->start),
+                   job->streaming);
+    FENCE(); /* streaming stores must land before the piece is called finished */
+    atomic_store_explicit(job->finished + piece, 1, memory_order_release);
+    return 1;
+}
+
+/* The helper threads serve one job at a time; a second caller copies alone. */
+static struct {
+    atomic_flag taken;
+    int started;
+    struct { pthread_cond_t woken; atomic_int asleep; } helpers[MAX_HELPERS];
+    pthread_mutex_t sleep;
+    _Alignas(64) Job *_Atomic job;
+    atomic_int wanted;
+    atomic_uint generation;
+    _Alignas(64) atomic_int inside;
+} team;
+
+static void reset_team(void) {
+    memset(&team, 0, sizeof team);
+    pthread_mutex_init(&team.sleep, NULL);
+    for (int i = 0; i < MAX_HELPERS; i++) pthread_cond_init(&team.helpers[i].woken, NULL);
+}
+
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+static void wake(int helper) {
+    if (helper >= team.wanted || !team.helpers[helper].asleep) return;
+    pthread_mutex_lock(&team.sleep);
+    team.helpers[helper].asleep = 0;
+    pthread_mutex_unlock(&team.sleep);
+    pthread_cond_signal(&team.helpers[helper].woken);
+}
+
+static void *help(void *argument) {
+    int me = (int)(intptr_t)argument;
+    unsigned seen = 0;
+    for (int64_t rest_at = 0;; RELAX()) {
+        unsigned generation = team.generation;
+        if (generation != seen && (seen = generation, me < team.wanted)) {
+            wake(2 * me + 1), wake(2 * me + 2); /* as a tree, so that the caller pays for one wake-up */
+            team.inside++;
+            for (Job *job = team.job; job && write_next_piece(job);) {}
+            team.inside--;
+            rest_at = now() + SPIN_NANOSECONDS;
+        } else if (now() > rest_at) {
+            pthread_mutex_lock(&team.sleep);
+            team.helpers[me].asleep = 1;
+            while (team.helpers[me].asleep && team.generation == seen)
+                pthread_cond_wait(&team.helpers[me].woken, &team.sleep);
+            team.helpers[me].asleep = 0;
+            pthread_mutex_unlock(&team.sleep);
+        }
+    }
+    return NULL;
+}
+
+static void call_team(Job *job, int helpers) {
+    if (team.started < helpers) {
+        sigset_t all, previous;
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &previous);
+        for (pthread_t thread; team.started < helpers; team.started++) {
+            if (pthread_create(&thread, NULL, help, (void *)(intptr_t)team.started)) break;
+            pthread_detach(thread);
+        }
+        pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    }
+    team.job = job, team.wanted = helpers, team.generation++;
+    wake(0);
+}
+
+static void pause_briefly(int *turns) {
+    if (++*turns % 1024) RELAX();
+    else sched_yield(); /* the thread that we wait for may need this core */
+}
+
+static int send_range(PyObject *send, int64_t start, int64_t end) {
+    PyObject *result = send == Py_None ? Py_NewRef(send) : PyObject_CallFunction(send, "LL", start, end - start);
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+/* Writes the items, and calls send(offset, size) for each chunk as soon as it is whole. */
+static PyObject *run(char *target, Item *items, int64_t count, int threads, PyObject *send) {
+    if (!count) Py_RETURN_NONE;
+    int64_t start = items[0].start, end = items[count - 1].start + items[count - 1].size, size = end - start;
+    if (size < 2 * BYTES_PER_THREAD) {
+        for (Item *item = items; item < items + count; item++) write_item(item, target + item->start, 0, item->size, 0);
+        return send_range(send, start, end) ? Py_NewRef(Py_None) : NULL;
+    }
+    int helpers = MIN(MIN(threads - 1, MAX_HELPERS), size / BYTES_PER_THREAD - 1), sending = 1, turns = 0;
+    int64_t piece = size < 1024 * KIB ? 16 * KIB : size < 8192 * KIB ? 32 * KIB : 128 * KIB;
+    int64_t chunk = MAX(768 * KIB, MIN(size / 16, 4096 * KIB)), sent = start, whole = 0;
+    Job job = {target, items, count, start, end, piece, (size + piece - 1) / piece, .streaming = 1};
+    if (!(job.finished = calloc(job.pieces, sizeof *job.finished))) return PyErr_NoMemory();
+    Py_BEGIN_ALLOW_THREADS
+    int helped = helpers > 0 && !atomic_flag_test_and_set(&team.taken);
+    if (helped) call_team(&job, helpers);
+    for (int working = 1; whole < job.pieces;) {
+        if (!(working = working && write_next_piece(&job))) pause_briefly(&turns);
+        while (whole < job.pieces && atomic_load_explicit(job.finished + whole, memory_order_acquire)) whole++;
+        int64_t ready = start + whole * piece;
+        if (sending && send != Py_None && ready - sent >= chunk && whole < job.pieces) {
+            Py_BLOCK_THREADS
+            sending = send_range(send, sent, ready);
+            Py_UNBLOCK_THREADS
+            sent = ready;
+        }
+    }
+    if (helped) {
+        team.job = NULL; /* the job is on this stack, so no helper may still be looking at it */
+        while (team.inside) pause_briefly(&turns);
+        atomic_flag_clear(&team.taken);
+    }
+    Py_END_ALLOW_THREADS
+    free(job.finished);
+    return sending && send_range(send, sent, end) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *copy(PyObject *module, PyObject *arguments) {
+    unsigned long long target, source;
+    long long size;
+    int threads;
+    PyObject *send;
+    if (!PyArg_ParseTuple(arguments, "KKLiO", &target, &source, &size, &threads, &send)) return NULL;
+    Item item = {(char *)source, .size = size, .axis = -1};
+    return run((char *)target, &item, size > 0, threads, send);
+}
+
+/* Reads one entry of the table: index, offset, itemsize, constant, constant axes, rank, then the padded shape. */
+static int describe(Item *item, PyArrayObject *array, const int64_t *entry) {
+    if (!PyArray_Check(array) || !PyArray_IS_C_CONTIGUOUS(array) || PyArray_ITEMSIZE(array) != entry[2] ||
+        PyArray_NDIM(array) != entry[5])
+        return 0;
+    *item = (Item){PyArray_DATA(array), entry[1], entry[2], entry[2], entry[3], entry[4], PyArray_DIMS(array), entry + 6, -1};
+    for (int axis = entry[5] - 1; axis >= 0; item->size *= item->padded[axis--]) {
+        if (item->shape[axis] == item->padded[axis]) continue;
+        if (item->shape[axis] > item->padded[axis] || !item->shape[axis] || item->itemsize > 8) return 0;
+        if (item->axis < 0) item->axis = axis, item->inner = item->size;
+    }
+    return 1;
+}
+
+static PyObject *gather(PyObject *module, PyObject *arguments) {
+    unsigned long long target;
+    PyObject *arrays, *table, *send, *result = NULL;
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "KO!SiO", &target, &PyList_Type, &arrays, &table, &threads, &send)) return NULL;
+    const int64_t *entry = (int64_t *)PyBytes_AS_STRING(table), *end = entry + PyBytes_GET_SIZE(table) / 8;
+    Py_ssize_t total = PyList_GET_SIZE(arrays), count = 0;
+    Item *items = PyMem_New(Item, total + 1);
+    if (!items) return PyErr_NoMemory();
+    for (; entry < end && entry[0] < total; entry += 6 + entry[5]) {
+        PyObject *array = PyList_GET_ITEM(arrays, entry[0]);
+        if (array == Py_None) continue;
+        if (!describe(items + count, (PyArrayObject *)array, entry)) break;
+        count += items[count].size > 0;
+    }
+    if (entry < end) PyErr_SetString(PyExc_ValueError, "an array does not fit its place in the block");
+    else result = run((char *)target, items, count, threads, send);
+    PyMem_Free(items);
+    return result;
+}
+
+static PyObject *inspect(PyObject *module, PyObject *arguments) {
+    PyObject *feed, *names, *dtypes;
+    if (!PyArg_ParseTuple(arguments, "OO!O!", &feed, &PyTuple_Type, &names, &PyTuple_Type, &dtypes)) return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(names), words = 0;
+    if (!PyDict_CheckExact(feed) || PyDict_GET_SIZE(feed) != count || PyTuple_GET_SIZE(dtypes) != count) Py_RETURN_NONE;
+    PyObject *arrays = PyList_New(count);
+    if (!arrays) return NULL;
+    /* Two passes, so that the cache misses on many arrays overlap. */
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *value = PyDict_GetItemWithError(feed, PyTuple_GET_ITEM(names, i));
+        if (!value) goto other;
+        PyList_SET_ITEM(arrays, i, Py_NewRef(value));
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyArrayObject *array = (PyArrayObject *)PyList_GET_ITEM(arrays, i);
+        PyArray_Descr *wanted = (PyArray_Descr *)PyTuple_GET_ITEM(dtypes, i);
+        if (!PyArray_CheckExact(array) || !PyArray_IS_C_CONTIGUOUS(array) || !PyArray_ISALIGNED(array)) goto other;
+        if (PyArray_DESCR(array) != wanted && !(PyArray_DescrCheck(wanted) && PyArray_EquivTypes(PyArray_DESCR(array), wanted)))
+            goto other;
+        __builtin_prefetch(PyArray_DIMS(array)), __builtin_prefetch(PyArray_DATA(array));
+        words += 1 + PyArray_NDIM(array);
+    }
+    PyObject *key = PyBytes_FromStringAndSize(NULL, words * 8);
+    if (!key) goto other;
+    int64_t *word = (int64_t *)PyBytes_AS_STRING(key);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyArrayObject *array = (PyArrayObject *)PyList_GET_ITEM(arrays, i);
+        *word++ = PyArray_NDIM(array);
+        for (int axis = 0; axis < PyArray_NDIM(array); axis++) *word++ = PyArray_DIM(array, axis);
+    }
+    return Py_BuildValue("NN", key, arrays);
+other:
+    Py_DECREF(arrays);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyMethodDef methods[] = {
+    {"copy", copy, METH_VARARGS}, {"gather", gather, METH_VARARGS}, {"inspect", inspect, METH_VARARGS}, {NULL}};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_staging", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__staging(void) {
+    import_array();
+    reset_team();
+    pthread_atfork(NULL, NULL, reset_team);
+    return PyModule_Create(&definition);
+}

@@ -1,0 +1,227 @@
+"""A device: its streams, its memory, and the way to and from it."""
+
+from __future__ import annotations
+
+import operator
+import os
+import threading
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from headrace.device import transfer
+from headrace.device.foreign import is_foreign, take_in
+from headrace.device.host import host_array
+from headrace.device.memory import Borrowed, Uses, is_unused
+from headrace.device.pool import Pool, Pools
+from headrace.device.stream import Event, Stream, as_stream
+from headrace.device.tensor import Tensor
+from headrace.drivers import open_driver, parse_name
+from headrace.drivers.protocol import Driver, Handle
+from headrace.errors import ClosedError, InputError
+from headrace.shapes.specs import Array, DType, Shape, format_shape
+
+PINNED_LIMIT = 1 << 30
+LEASE_FROM = 128 << 10
+"""A smaller result is copied out of pinned memory, which takes a few microseconds."""
+FORKED = "this process was forked after Headrace was used; start workers with the 'spawn' method"
+
+_opened: dict[tuple[str, int], Device] = {}
+_opening = threading.Lock()
+
+
+class Device:
+    """`Device("cuda:0")`, `Device("cpu")` or `Device("auto")`. A name always gives the same object."""
+
+    driver: Driver
+    name: str
+    description: str
+    forked: bool
+    spare_events: deque[Handle]
+    spare_streams: deque[int]
+    pools: set[Pool]
+    routes: dict[Device, str]
+    _borrowed: deque[tuple[Uses, object]]
+    _intakes: list[Stream]
+
+    def __new__(cls, name: str | Device | Driver = "auto") -> Device:
+        if isinstance(name, Device):
+            return name.usable()
+        if not isinstance(name, str):
+            if not hasattr(name, "create_stream"):
+                return cls(str(name))  # a torch.device prints as its name
+            return super().__new__(cls)._open(name)
+        key = parse_name(name)
+        with _opening:
+            if key not in _opened:
+                _opened[key] = super().__new__(cls)._open(open_driver(*key))
+            return _opened[key].usable()
+
+    def _open(self, driver: Driver) -> Device:
+        self.driver, self.description, self.forked = driver, driver.description, False
+        self.name = "cpu" if (driver.kind, driver.index) == ("cpu", 0) else f"{driver.kind}:{driver.index}"
+        self.spare_events, self.spare_streams, self._borrowed = deque(), deque(), deque()
+        self.pools, self.routes, self._intakes = set(), {}, []
+        return self
+
+    def usable(self) -> Device:
+        if self.forked:
+            raise ClosedError(FORKED)
+        return self
+
+    def stream(self) -> Stream:
+        try:
+            return Stream(self, self.spare_streams.popleft())
+        except IndexError:
+            return Stream(self, self.usable().driver.create_stream())
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Tensor:
+        dims, kind = _checked(shape, dtype)
+        return Tensor(self, self.usable().own.device.take(prod(dims) * kind.itemsize), dims, kind)
+
+    def pinned(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
+        """An uninitialised array that is copied to and from the device with no staging."""
+        dims, kind = _checked(shape, dtype)
+        lease = self.usable().own.pinned.take(prod(dims) * kind.itemsize)
+        return host_array(lease.address, dims, kind, lease)
+
+    def upload(self, array: Any, stream: Any = None) -> Tensor:
+        source = array if isinstance(array, Tensor) or is_foreign(array) else np.asarray(array)
+        if is_foreign(source):
+            source = take_in(source, self, None)[0]
+        tensor = self.empty(source.shape, source.dtype.newbyteorder("="))
+        copy(tensor, source, stream=stream)
+        return tensor
+
+    def download(self, tensor: Tensor, stream: Any = None) -> Array:
+        leases = tensor.nbytes >= LEASE_FROM and self.own.may_lease(tensor.nbytes)
+        array = (self.pinned if leases else np.empty)(tensor.shape, tensor.dtype)
+        done = copy(array, tensor, stream=stream)
+        if not done.finished:
+            self.own.wait(done)
+        if tensor.ready is not None:
+            tensor.ready.synchronize()  # done by now, but it may carry the producer's error
+        return array
+
+    def route_to(self, other: Device | str) -> str:
+        """How a copy to another device travels, in words."""
+        return transfer.route(self, Device(other))
+
+    def stats(self) -> dict[str, int]:
+        """What this layer has done and holds. Each session counts its own."""
+        return {**asdict(self.own.traffic), "device_bytes": self.own.device.held, "pinned_bytes": self.own.pinned.held}
+
+    def trim(self) -> None:
+        """Give the driver back the memory that nothing uses."""
+        self.sweep()
+        for pool in list(self.pools):
+            pool.trim(wait=True)
+
+    def __repr__(self) -> str:
+        return f"Device({self.name!r})"
+
+    # The rest serves the layers above.
+
+    @cached_property
+    def own(self) -> Pools:
+        return Pools(self, self.driver.memory()[1] // 4, PINNED_LIMIT)
+
+    @cached_property
+    def own_stream(self) -> Stream:
+        return self.stream()
+
+    def borrow(self, address: int, owner: object) -> Borrowed:
+        self._release_borrowed()
+        return Borrowed(address, owner, self._borrowed)
+
+    def sweep(self) -> None:
+        """Let go of what was waiting for its last use."""
+        self._release_borrowed()
+        for pool in list(self.pools):
+            if pool.closed:
+                pool.trim()
+
+    def _release_borrowed(self) -> None:
+        for _ in range(min(len(self._borrowed), 64)):
+            try:
+                entry = self._borrowed.popleft()
+            except IndexError:
+                return
+            unused = False
+            try:
+                unused = is_unused(entry[0], self)
+            finally:
+                if not unused:
+                    self._borrowed.append(entry)
+
+    def idle_stream(self) -> Stream:
+        """A stream with nothing on it if there is one, so that a slow producer does not hold up another."""
+        for stream in self._intakes:
+            if stream.record().done():
+                return stream
+        if len(self._intakes) < 8:
+            self._intakes.append(self.stream())
+        return self._intakes[-1]
+
+
+def _checked(shape: int | Sequence[int], dtype: DTypeLike) -> tuple[Shape, DType]:
+    try:
+        dims = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        kind = np.dtype(dtype)
+    except TypeError as error:
+        raise InputError(f"cannot make a tensor of shape {shape!r} and type {dtype!r}: {error}") from error
+    if min(dims, default=0) < 0 or prod(dims) * kind.itemsize >= 1 << 48:
+        raise InputError(f"cannot make a tensor of shape {format_shape(dims)}")
+    if kind.hasobject or kind.kind in "SUT" or not kind.isnative:
+        raise InputError(f"a tensor holds numbers in the machine's byte order, not {kind}")
+    return dims, kind
+
+
+def copy(target: Any, source: Any, *, stream: Any = None) -> Event:
+    """Copy between any two of an ordinary array, a pinned array and a tensor, and return an event after the copy.
+
+    An ordinary array has been read or written on return. So has a pinned one, unless `stream` is given.
+    """
+    ends = [end for end in (target, source, stream) if isinstance(end, Tensor | Stream)]
+    device = ends[0].device.usable() if ends else _device_of(target, source)
+    given = None if stream is None else as_stream(device, stream)
+    producers = []
+    if is_foreign(target):
+        target, producer = take_in(target, device, given)
+        producers.append(producer)
+    if is_foreign(source):
+        source, producer = take_in(source, device, given)
+        producers.append(producer)
+    done = transfer.copy(target, source if isinstance(source, Tensor) else np.asarray(source), given, device)
+    for producer in filter(None, producers):
+        producer.wait(done)
+    if producers and given is None:
+        device.own.wait(done)  # another library's tensor cannot remember our work
+    return done
+
+
+def _device_of(*ends: Any) -> Device:
+    for end in ends:
+        if (lease := transfer.pinned_lease(end)) is not None:
+            return lease.pool.device
+        if hasattr(end, "__dlpack_device__") and end.__dlpack_device__()[0] == 2:
+            return Device(f"cuda:{end.__dlpack_device__()[1]}")
+    return Device("cuda" if any(hasattr(end, "__cuda_array_interface__") for end in ends) else "cpu")
+
+
+def _after_fork() -> None:
+    global _opening
+    _opening = threading.Lock()
+    for key, device in list(_opened.items()):
+        device.forked = True
+        if device.driver.is_host:
+            del _opened[key]  # the child can open a CPU device afresh, but never a GPU
+
+
+os.register_at_fork(after_in_child=_after_fork)
