@@ -1,0 +1,67 @@
+"""Headrace keeps a GPU fed. Names load on first use, so importing it starts no engine and no GPU context."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from headrace.errors import (
+    CaptureError,
+    ClosedError,
+    DeviceError,
+    EngineError,
+    HeadraceError,
+    InputError,
+    ModelError,
+    OutOfMemoryError,
+)
+
+if TYPE_CHECKING:
+    from headrace.device.device import Device, copy
+    from headrace.device.stream import Event, Stream
+    from headrace.device.tensor import Tensor
+    from headrace.drivers import devices
+    from headrace.pipeline import Pipeline
+    from headrace.session.futures import Future
+    from headrace.session.session import Session
+
+__all__ = [
+    "CaptureError",
+    "ClosedError",
+    "Device",
+    "DeviceError",
+    "EngineError",
+    "Event",
+    "Future",
+    "HeadraceError",
+    "InputError",
+    "ModelError",
+    "OutOfMemoryError",
+    "Pipeline",
+    "Session",
+    "Stream",
+    "Tensor",
+    "copy",
+    "devices",
+]
+
+_HOMES = {
+    "Device": "device.device",
+    "Event": "device.stream",
+    "Future": "session.futures",
+    "Pipeline": "pipeline",
+    "Session": "session.session",
+    "Stream": "device.stream",
+    "Tensor": "device.tensor",
+    "copy": "device.device",
+    "devices": "drivers",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"headrace.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,160 @@
+"""ONNX Runtime as an engine.
+
+A change of shape frees memory and plans that a captured graph still points to, so each graph gets a session of its
+own. Creating one holds the GIL; they are made from the graph as the first session optimised it, over one copy of its
+weights, which keeps them quick to make and small.
+"""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+
+from headrace.device.device import Device, copy
+from headrace.device.pool import Pools
+from headrace.device.stream import Stream
+from headrace.device.tensor import Tensor
+from headrace.engines.ort import screen
+from headrace.engines.ort.axes import shares_statistics, trace_axes
+from headrace.engines.ort.instance import OrtInstance, our_errors, run_on_host, translate
+from headrace.engines.ort.model import DTYPES, read, signature
+from headrace.engines.ort.settings import Settings
+from headrace.engines.protocol import Instance, Traits
+from headrace.errors import ClosedError, EngineError, HeadraceError, ModelError
+from headrace.shapes.layout import Layout
+from headrace.shapes.specs import Spec
+
+
+class OrtEngine:
+    def __init__(
+        self, model: object, device: Device, pools: Pools, options: Mapping[str, Any], *, instances: bool
+    ) -> None:
+        self._source, proto = read(model)
+        self._device, self._pools, self._settings = device, pools, Settings(options)
+        self._folder = TemporaryDirectory(prefix="headrace-") if instances else None
+        self._weights: dict[str, Any] | None = None
+        self._cpu_session: Any = None
+        self._creating = threading.Lock()
+        stream = device.stream()
+        self._session = self._first_session(stream)
+        self.traits = self._read_traits(proto)
+        self._always_waits = self.traits.capture_obstacle is not None
+        self._has_bfloat16 = any(str(s.dtype) == "bfloat16" for s in (*self.traits.inputs, *self.traits.outputs))
+        self.shared: Instance = OrtInstance(self._session, stream, self._always_waits)
+
+    def _first_session(self, stream: Stream) -> Any:
+        options = self._settings.session_options()
+        if self._folder is not None:
+            options.optimized_model_filepath = str(self._optimised)
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        try:
+            return self._settings.create(self._source.content, options, stream)
+        except HeadraceError:
+            raise
+        except Exception as error:
+            if not isinstance(translated := translate(error), EngineError):
+                raise translated from error
+            raise ModelError(f"ONNX Runtime cannot load {self._source.label}: {error}") from error
+
+    @property
+    def _optimised(self) -> Path:
+        assert self._folder is not None
+        return Path(self._folder.name, "model.onnx")
+
+    def _read_traits(self, proto: onnx.ModelProto) -> Traits:
+        inputs, outputs = signature(proto.graph)
+        by_name = {f"tensor({onnx.TensorProto.DataType.Name(kind).lower()})": dtype for kind, dtype in DTYPES.items()}
+        inferred = {output.name: by_name.get(output.type) for output in self._session.get_outputs()}
+        outputs = tuple(replace(spec, dtype=inferred[spec.name]) for spec in outputs)
+        traits = Traits(inputs, outputs, plain_reason=_plain_reason(inputs, outputs))
+        if traits.plain_reason is not None:
+            return traits
+        running = proto if self._folder is None else onnx.load(self._optimised, load_external_data=False)
+        obstacle, host_inputs = screen.capture_obstacle(running), set()
+        if not self._device.driver.is_host:
+            session = self._session
+            host_inputs = _on_host(session.get_inputs(), session.get_input_memory_infos())
+            host_inputs &= screen.consumed_names(running)
+            for name in sorted(host_inputs | _on_host(session.get_outputs(), session.get_output_memory_infos())):
+                obstacle = obstacle or f"the engine handles {name!r} on the CPU"
+        is_random = screen.is_random(running)
+        return replace(
+            traits,
+            axes=tuple(trace_axes(proto)),
+            capture_obstacle=obstacle,
+            host_inputs=frozenset(host_inputs),
+            replans=screen.has_convolution(running) and not is_random and not self._device.driver.is_host,
+            is_random=is_random,
+            shares_statistics=shares_statistics(proto),
+        )
+
+    def run(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+        if (session := self._session) is None:
+            raise ClosedError("the session is closed")
+        return run_on_host(session, feed, outputs, self._has_bfloat16)
+
+    def run_on_cpu(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+        if self._device.driver.is_host:
+            return self.run(feed, outputs)
+        with self._creating, our_errors():
+            if self._session is None:
+                raise ClosedError("the session is closed")
+            if self._cpu_session is None:
+                options = self._settings.session_options()
+                options.add_session_config_entry("session.force_spinning_stop", "1")  # staging needs those cores
+                self._cpu_session = self._settings.create(self._source.content, options, None)
+            session = self._cpu_session
+        return run_on_host(session, feed, outputs, self._has_bfloat16)
+
+    def share_weights(self) -> None:
+        if self._weights is not None:
+            return
+        graph = onnx.load(self._optimised, load_external_data=False).graph
+        large = [t for t in graph.initializer if t.external_data and t.data_type in DTYPES]
+        large = [t for t in large if t.data_type != onnx.TensorProto.BFLOAT16]  # its DLPack import lacks the type
+        layout = Layout([tuple(t.dims) for t in large], [DTYPES[t.data_type] for t in large])
+        memory, weights = self._pools.device.take(layout.size), {}
+        for initializer, place in zip(large, layout.places, strict=True):
+            tensor = Tensor(self._device, memory, place.shape, place.dtype, place.offset)
+            copy(tensor, onnx.numpy_helper.to_array(initializer, str(self._optimised.parent))).synchronize()
+            weights[initializer.name] = ort.OrtValue.from_dlpack(tensor)
+        self._device.own.pinned.trim()
+        self._weights = weights
+
+    def instance(self, stream: Stream) -> Instance:
+        options = self._settings.session_options()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not self._always_waits and not self._device.driver.is_host:
+            options.intra_op_num_threads = 1  # nothing runs on the CPU, so it needs no thread pool
+        for name, value in (self._weights or {}).items():
+            options.add_initializer(name, value)
+        with our_errors():
+            session = self._settings.create(
+                str(self._optimised), options, stream, arena_extend_strategy="kSameAsRequested"
+            )
+        session.weights = self._weights  # it borrows them
+        return OrtInstance(session, stream, self._always_waits)
+
+    def close(self) -> None:
+        with self._creating:
+            self._session = self._cpu_session = self._weights = None
+            del self.shared
+        if self._folder is not None:
+            self._folder.cleanup()
+
+
+def _on_host(values: Sequence[Any], memories: Sequence[Any]) -> set[str]:
+    pairs = zip(values, memories, strict=True)
+    return {value.name for value, memory in pairs if memory is None or memory.name != "Cuda"}
+
+
+def _plain_reason(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> str | None:
+    for spec in (*inputs, *outputs):
+        if spec.dtype is None:
+            return f"{spec.name!r} is not a tensor of ordinary numbers"
+    return None

@@ -1,0 +1,103 @@
+"""One ONNX Runtime session on one of our streams."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from headrace.device.host import host_array
+from headrace.device.stream import Stream
+from headrace.device.tensor import Tensor
+from headrace.engines.ort.model import DTYPES, ELEMENT_TYPES
+from headrace.errors import EngineError, HeadraceError, OutOfMemoryError
+from headrace.shapes.specs import Array
+
+_RUNS_BETWEEN_WAITS = 64
+"""Only a run that waits frees the pinned tables that earlier runs uploaded."""
+_OUT_OF_MEMORY = ("Failed to allocate memory", "out of memory", "is smaller than requested bytes")
+
+
+def translate(error: Exception) -> HeadraceError:
+    if isinstance(error, HeadraceError):
+        return error
+    kind = OutOfMemoryError if any(words in str(error) for words in _OUT_OF_MEMORY) else EngineError
+    translated = kind(f"ONNX Runtime failed: {error}")
+    translated.__cause__ = error
+    return translated
+
+
+@contextmanager
+def our_errors() -> Iterator[None]:
+    """ONNX Runtime's exceptions share no base class."""
+    try:
+        yield
+    except Exception as error:
+        raise translate(error)  # noqa: B904
+
+
+def run_on_host(session: Any, feed: Mapping[str, Any], outputs: Sequence[str], has_bfloat16: bool) -> list[Any]:
+    try:
+        if not has_bfloat16:
+            return session.run(outputs, feed)  # type: ignore[no-any-return]
+        # `run` knows only NumPy's own types.
+        values = session.run_with_ort_values(outputs, {name: _ort_value(array) for name, array in feed.items()})
+        return [host_array(v.data_ptr(), tuple(v.shape()), DTYPES[v.element_type()]).copy() for v in values]
+    except Exception as error:
+        raise translate(error)  # noqa: B904
+
+
+def _ort_value(array: Array) -> Any:
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, ELEMENT_TYPES[array.dtype])
+
+
+class OrtInstance:
+    def __init__(self, session: Any, stream: Stream, always_waits: bool) -> None:
+        """A model with steps on the host must wait: its next run would reuse host buffers that are still queued."""
+        self.session, self.stream, self._always_waits = session, stream, always_waits
+        driver = stream.device.driver
+        self._where = ("cpu", 0) if driver.is_host else (driver.kind, driver.index)
+        self._runs = 0
+        self._no_wait = ort.RunOptions()
+        self._no_wait.add_run_config_entry("disable_synchronize_execution_providers", "1")
+
+    def run(self, inputs: Mapping[str, Tensor | Array], outputs: Sequence[str]) -> list[Tensor]:
+        device = self.stream.device
+        self._runs += 1
+        options = None if self._always_waits or self._runs % _RUNS_BETWEEN_WAITS == 0 else self._no_wait
+
+        def run() -> Any:
+            binding = self._bind_inputs(inputs)
+            for name in outputs:
+                binding.bind_output(name, *self._where)
+            self.session.run_with_iobinding(binding, options)
+            return binding.get_outputs()
+
+        with our_errors():
+            values = device.driver.execute(run, self.stream.handle)
+            return [
+                Tensor(device, device.borrow(v.data_ptr(), (v, self)), tuple(v.shape()), DTYPES[v.element_type()])
+                for v in values
+            ]
+
+    def bind(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Callable[[], None]:
+        with our_errors():
+            binding = self._bind_inputs(inputs)
+            for name, tensor in outputs.items():
+                binding.bind_output(name, *self._where, ELEMENT_TYPES[tensor.dtype], tensor.shape, tensor.address)
+
+        def run() -> None:
+            with our_errors():
+                self.session.run_with_iobinding(binding, self._no_wait)
+
+        return lambda: self.stream.device.driver.enqueue(run, self.stream.handle)
+
+    def _bind_inputs(self, inputs: Mapping[str, Tensor | Array]) -> Any:
+        binding = self.session.io_binding()
+        for name, value in inputs.items():
+            if isinstance(value, np.ndarray):
+                binding.bind_ortvalue_input(name, _ort_value(value))
+            else:
+                binding.bind_input(name, *self._where, ELEMENT_TYPES[value.dtype], value.shape, value.address)
+        return binding

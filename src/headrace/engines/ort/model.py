@@ -1,0 +1,94 @@
+"""Reading an ONNX model and its signature."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from headrace.errors import InputError, ModelError
+from headrace.shapes.specs import DType, Spec
+
+DTYPES: dict[int, DType] = {
+    kind: np.dtype(onnx.helper.tensor_dtype_to_np_dtype(kind))
+    for name in "FLOAT DOUBLE FLOAT16 BFLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()  # noqa: SIM905
+    for kind in [TensorProto.DataType.Value(name)]
+}
+ELEMENT_TYPES = {dtype: kind for kind, dtype in DTYPES.items()}
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model as ONNX Runtime takes it, and what to call it in an error."""
+
+    content: str | bytes
+    label: str
+
+
+def read(model: object) -> tuple[Source, onnx.ModelProto]:
+    """The graph comes without its external data."""
+    if isinstance(model, onnx.ModelProto):
+        model = model.SerializeToString()
+    if isinstance(model, bytes | bytearray | memoryview):
+        data = bytes(model)
+        source, folder = Source(data, "the model given as bytes"), None
+    elif isinstance(model, str | os.PathLike):
+        path = Path(model).absolute()  # later instances open it again, perhaps after a change of directory
+        source, folder = Source(str(path), repr(os.fspath(model))), path.parent
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise ModelError(f"cannot read {source.label}: {error.strerror}") from error
+    else:
+        raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(model).__name__}")
+    proto = _parse(data, source.label)
+    for graph in graphs(proto.graph):
+        for entry in (entry for tensor in graph.initializer for entry in tensor.external_data):
+            if entry.key == "location" and not (folder and (folder / entry.value).exists()):
+                fix = "put it beside the model" if folder else "load the model by its path"
+                raise ModelError(f"{source.label} keeps weights in {entry.value!r}, which is missing; {fix}")
+    return source, proto
+
+
+def _parse(data: bytes, label: str) -> onnx.ModelProto:
+    if not data:
+        raise ModelError(f"{label} is empty")
+    if data.startswith(_LFS_POINTER):
+        raise ModelError(f"{label} is a Git LFS pointer, not a model; run `git lfs pull`")
+    try:
+        proto = onnx.load_model_from_string(data)
+    except Exception as error:
+        raise ModelError(f"{label} is truncated or is not an ONNX model") from error
+    if not proto.graph.output or not proto.opset_import:
+        raise ModelError(f"{label} is truncated or is not an ONNX model")
+    return proto
+
+
+def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph and all that its nodes contain."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from graphs(attribute.g)
+
+
+def signature(graph: onnx.GraphProto) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
+    defaults = {tensor.name for tensor in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
+    return (
+        tuple(_spec(v, v.name not in defaults and not v.type.HasField("optional_type")) for v in graph.input),
+        tuple(_spec(value, True) for value in graph.output),
+    )
+
+
+def _spec(value: onnx.ValueInfoProto, required: bool) -> Spec:
+    tensor = value.type.tensor_type
+    dims = tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    )
+    return Spec(value.name, DTYPES.get(tensor.elem_type), dims if tensor.HasField("shape") else None, required)

@@ -1,0 +1,65 @@
+"""Creating ONNX Runtime sessions from a user's `options`."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import onnxruntime as ort
+
+from headrace.device.stream import Stream, no_capture
+from headrace.errors import DeviceError, InputError
+
+_CUDA = "CUDAExecutionProvider"
+_OURS = {"device_id", "user_compute_stream", "has_user_compute_stream", "enable_cuda_graph", "optimized_model_filepath"}
+_OURS |= {"gpu_external_alloc", "gpu_external_free", "gpu_external_empty_cache", "do_copy_in_default_stream"}
+_FATAL_ONLY = 4  # its errors reach the caller as exceptions
+
+
+@cache
+def _load_cuda() -> None:
+    if _CUDA not in ort.get_available_providers():
+        raise DeviceError(
+            f"onnxruntime {ort.__version__} has no CUDA provider; uninstall onnxruntime and onnxruntime-gpu, then "
+            "install Headrace with its `cuda` extra, or pass device='cpu'"
+        )
+    ort.preload_dlls()
+
+
+class Settings:
+    """An attribute of `SessionOptions` is set there, a dotted key is a config entry, and the rest is the provider's."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        if taken := sorted(_OURS.intersection(options)):
+            raise InputError(f"options cannot set {taken[0]!r}: Headrace sets it; see Session's `device` and `graphs`")
+        self._attributes = {key: value for key, value in options.items() if hasattr(ort.SessionOptions, key)}
+        self._entries = {key: str(value) for key, value in options.items() if "." in key}
+        self._provider = {k: v for k, v in options.items() if k not in self._attributes and k not in self._entries}
+
+    def session_options(self) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        for key, value in self._attributes.items():
+            try:
+                setattr(options, key, value)
+            except TypeError as error:
+                raise InputError(f"options[{key!r}] cannot be {value!r}; see onnxruntime.SessionOptions") from error
+        for key, value in self._entries.items():
+            options.add_session_config_entry(key, value)
+        return options
+
+    def create(self, model: str | bytes, options: Any, stream: Stream | None, **defaults: str) -> Any:
+        """A session that works on `stream`, or on the CPU if there is none."""
+        session_class = ort.capi.onnxruntime_inference_collection.InferenceSession
+        if stream is None or stream.device.driver.is_host:
+            return session_class(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+        _load_cuda()
+        provider = {**defaults, **self._provider, "device_id": stream.device.driver.index}
+        provider["user_compute_stream"] = str(stream.handle)
+        with no_capture:  # creating the provider waits for the whole device
+            session = session_class(model, options, [(_CUDA, provider)], enable_fallback=False)
+        if _CUDA not in session.get_providers():
+            raise DeviceError(
+                "ONNX Runtime could not load its CUDA provider, which needs cuBLAS, cuRAND and cuFFT of CUDA 13 and "
+                "cuDNN 9; install Headrace with its `cuda` extra, or pass device='cpu'"
+            )
+        return session

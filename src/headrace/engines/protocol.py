@@ -1,0 +1,59 @@
+"""What a session needs from an engine."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from headrace.device.stream import Stream
+from headrace.device.tensor import Tensor
+from headrace.shapes.axes import Axis
+from headrace.shapes.specs import Array, Spec
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What can be told about a model without running it."""
+
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    axes: tuple[Axis, ...] = ()
+    plain_reason: str | None = None
+    """Why only the engine's own call will do."""
+    capture_obstacle: str | None = None
+    host_inputs: frozenset[str] = frozenset()
+    """Inputs that the engine reads on the host."""
+    replans: bool = False
+    """Whether a change of shape is likely to be slow on the device."""
+    is_random: bool = False
+    """Whether each run advances a generator, so that only the user's requests may run it."""
+    shares_statistics: bool = False
+    """Whether rows meet in a minimum or maximum: repeating one is harmless, but other fills and splitting are not."""
+
+
+class Instance(Protocol):
+    """The model, ready to run on one stream. One thread uses it at a time."""
+
+    stream: Stream
+
+    def run(self, inputs: Mapping[str, Tensor | Array], outputs: Sequence[str]) -> list[Tensor]:
+        """Run in the stream's order, with outputs that the engine allocates."""
+
+    def bind(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Callable[[], None]:
+        """A call that queues one run over these tensors, fit for capture. The instance then runs no other shape."""
+
+
+class Engine(Protocol):
+    traits: Traits
+    shared: Instance
+    """Takes any shape, and so must never be captured."""
+
+    def run(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+        """The engine's own call, from host to host, on the shared instance."""
+
+    def run_on_cpu(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]: ...
+
+    def share_weights(self) -> None:
+        """Put on the device, once, what every later instance will share."""
+
+    def instance(self, stream: Stream) -> Instance: ...
+    def close(self) -> None: ...
