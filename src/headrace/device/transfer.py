@@ -102,7 +102,9 @@ def _enqueue(target: Array | Tensor, source: Array | Tensor, stream: Stream) -> 
             device.own.traffic.downloads += 1
             device.driver.copy(target.ctypes.data, source.address, size, stream.handle)
             return True
-        landing = target if target.flags.c_contiguous and target.dtype.isnative else np.empty(target.shape, source.dtype)
+        landing = (
+            target if target.flags.c_contiguous and target.dtype.isnative else np.empty(target.shape, source.dtype)
+        )
         _download(landing.ctypes.data, source, stream)
         if landing is not target:
             target[...] = landing

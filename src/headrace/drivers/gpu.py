@@ -156,7 +156,9 @@ class GpuDriver(ABC):
     def copy_rows(
         self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int, stream: int
     ) -> None:
-        self._call("Memcpy2DAsync", target, target_pitch, source, source_pitch, width, rows, self._any_direction, stream)
+        self._call(
+            "Memcpy2DAsync", target, target_pitch, source, source_pitch, width, rows, self._any_direction, stream
+        )
 
     def fill(self, target: int, pattern: bytes, count: int, stream: int) -> None:
         if len(set(pattern)) == 1:

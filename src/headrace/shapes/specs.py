@@ -28,7 +28,9 @@ class Spec:
         )
 
     def __str__(self) -> str:
-        dims = "of any shape" if self.dims is None else f"[{', '.join('?' if d is None else str(d) for d in self.dims)}]"
+        dims = (
+            "of any shape" if self.dims is None else f"[{', '.join('?' if d is None else str(d) for d in self.dims)}]"
+        )
         return f"{self.dtype} {dims}" if self.dtype is not None else "not a tensor of numbers"
 
 
