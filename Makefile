@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+EXTRA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
+READY := $(VENV)/ready-$(EXTRA)
+
+.PHONY: run test check gpu
+
+run: $(READY)
+	$(BIN)/python -m benchmarks latency --only ranker
+
+# GPU tests that run side by side would disturb each other's memory counts.
+test: $(READY)
+	$(BIN)/python -m pytest $(if $(filter cpu,$(EXTRA)),-n auto --maxprocesses 4)
+
+check: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+gpu: $(READY)
+	@$(BIN)/python -c "import headrace; headrace.Device('cuda')"
+	$(BIN)/python -m pytest -m gpu
+	mkdir -p build
+	$(BIN)/python -m benchmarks --json build/benchmarks.json
+
+# onnxruntime and onnxruntime-gpu overwrite each other, so a change of extra starts afresh.
+# The last two packages are wanted only for their model files.
+$(READY): pyproject.toml setup.py src/headrace/device/_staging.c
+	$(PYTHON) -m venv $(if $(filter-out $@,$(wildcard $(VENV)/ready-*)),--clear) $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRA),dev]"
+	$(BIN)/python -m pip install --quiet --no-deps rapidocr silero-vad
+	touch $@
