@@ -6,6 +6,8 @@ from collections import Counter
 from contextlib import contextmanager
 from functools import cache
 
+import pytest
+
 import headrace as hr
 from headrace.drivers.cpu import CpuDriver
 from headrace.drivers.cuda import CudaDriver
@@ -91,7 +93,7 @@ def open_device(kind):
 
 @cache
 def _spin_kernel():
-    import torch
+    torch = pytest.importorskip("torch")
 
     torch.cuda._sleep(1)  # loading a kernel waits for the device
     torch.cuda.synchronize()

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -34,6 +35,8 @@ class CpuDriver:
         self.index = index
         self._schedule = schedule
         self._capacity = capacity or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._used = 0
+        self._counting = threading.Lock()
         self._poisons = schedule.order != "threads"
         self._device: dict[int, NDArray[np.uint8]] = {}
         self._pinned: dict[int, NDArray[np.uint8]] = {}
@@ -41,15 +44,21 @@ class CpuDriver:
         self._captures: dict[int, list[Work]] = {}
 
     def allocate(self, size: int) -> int:
-        if self.memory()[0] + size > self._capacity:
-            raise OutOfMemoryError(f"cpu:{self.index} has no room for {size:,} bytes")
-        return self._allocate(self._device, size)
+        with self._counting:
+            if self._used + size > self._capacity:
+                raise OutOfMemoryError(f"cpu:{self.index} has no room for {size:,} bytes")
+            address = self._allocate(self._device, size)
+            self._used += size
+        return address
 
     def allocate_pinned(self, size: int) -> int:
         return self._allocate(self._pinned, size)
 
     def free(self, address: int) -> None:
-        self._free(self._device.pop(address))
+        memory = self._device.pop(address)
+        with self._counting:
+            self._used -= memory.size
+        self._free(memory)
 
     def free_pinned(self, address: int) -> None:
         self._free(self._pinned.pop(address))
@@ -76,7 +85,7 @@ class CpuDriver:
         return any(0 <= address - start < block.size for start, block in list(self._device.items()))
 
     def memory(self) -> tuple[int, int]:
-        return sum(block.size for block in list(self._device.values())), self._capacity
+        return self._used, self._capacity
 
     def create_stream(self) -> int:
         stream = self._schedule.open_queue()
@@ -147,7 +156,8 @@ class CpuDriver:
         return work()
 
     def capture(self, record: Work, stream: int) -> list[Work]:
-        self._captures[stream] = graph = []
+        graph: list[Work] = []
+        self._captures[stream] = graph
         try:
             record()
         finally:

@@ -19,6 +19,8 @@ def count_devices() -> int:
         status, count = runtime.cudaGetDeviceCount()
     except RuntimeError as error:
         raise DeviceError(f"the CUDA runtime cannot be loaded ({error}); install the `cuda` extra") from error
+    if status == runtime.cudaError_t.cudaErrorInitializationError:
+        raise DeviceError("CUDA cannot start, as in a process forked after its use; start workers with 'spawn'")
     if status:
         raise DeviceError(f"no usable NVIDIA GPU ({status.name}); CUDA 13 needs driver 580 or later")
     return int(count)

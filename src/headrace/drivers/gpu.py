@@ -156,6 +156,9 @@ class GpuDriver(ABC):
     def copy_rows(
         self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int, stream: int
     ) -> None:
+        if rows == 1:  # a pitch cannot exceed 2 GiB, and one row needs none
+            self.copy(target, source, width, stream)
+            return
         self._call(
             "Memcpy2DAsync", target, target_pitch, source, source_pitch, width, rows, self._any_direction, stream
         )

@@ -1,0 +1,42 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import headrace as hr
+from headrace.drivers import parse_name
+from headrace.drivers.cuda import CudaDriver
+from headrace.drivers.gpu import Runtime
+
+
+@pytest.mark.parametrize(("name", "parsed"), [("cpu", ("cpu", 0)), (" CUDA:1 ", ("cuda", 1)), ("cuda", ("cuda", 0))])
+def test_names(name, parsed):
+    assert parse_name(name) == parsed
+
+
+@pytest.mark.parametrize("name", ["", "gpu", "cuda:", "cuda:-1", "cuda:0:0"])
+def test_an_unknown_name_lists_the_choices(name):
+    with pytest.raises(hr.InputError, match="cuda:N"):
+        parse_name(name)
+
+
+def test_missing_bindings_are_named_and_auto_takes_the_cpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(hr.DeviceError, match="cuda-bindings is not installed"):
+        CudaDriver(0)
+    assert hr.devices() == ["cpu"] and parse_name("auto") == ("cpu", 0)
+
+
+@pytest.mark.gpu
+def test_a_gpu_is_the_default_and_a_missing_one_is_named():
+    assert hr.Device().name == "cuda:0" and hr.Device().description
+    with pytest.raises(hr.DeviceError, match="there is no cuda:999"):
+        hr.Device("cuda:999")
+
+
+def test_a_call_has_its_device_current_and_restores_the_callers():
+    current = [0]
+    vendor = SimpleNamespace(xGetDevice=lambda: (0, current[-1]), xSetDevice=current.append, xWork=lambda: current[-1])
+    assert Runtime(vendor, "x", 1).Work() == 1
+    assert Runtime(vendor, "x", 0).Work() == 0
+    assert current == [0, 1, 0]
