@@ -1,5 +1,5 @@
 /* What Python cannot do fast: check and gather many arrays in one call, and copy on several threads.
- * staging.py has the same functions in NumPy. Nothing here knows a driver. */
+ * numpy_staging.py has the same functions in NumPy. Nothing here knows a driver. */
 #define PY_SSIZE_T_CLEAN
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <Python.h>
@@ -171,7 +171,9 @@ static void call_team(Job *job, int helpers) {
         }
         pthread_sigmask(SIG_SETMASK, &previous, NULL);
     }
-    team.job = job, team.wanted = helpers, team.generation++;
+    team.job = job;
+    team.wanted = helpers;
+    team.generation++;
     wake(0);
 }
 
@@ -241,7 +243,8 @@ static int describe(Item *item, PyArrayObject *array, const int64_t *entry) {
     *item = (Item){PyArray_DATA(array), entry[1], entry[2], entry[2], entry[3], entry[4], PyArray_DIMS(array), entry + 6, -1};
     for (int axis = entry[5] - 1; axis >= 0; item->size *= item->padded[axis--]) {
         if (item->shape[axis] == item->padded[axis]) continue;
-        if (item->shape[axis] > item->padded[axis] || !item->shape[axis] || item->itemsize > 8) return 0;
+        if (item->shape[axis] > item->padded[axis] || !item->shape[axis]) return 0;
+        if (item->itemsize > 8 && item->constant_axes >> axis & 1) return 0; /* the table holds 8 bytes of constant */
         if (item->axis < 0) item->axis = axis, item->inner = item->size;
     }
     return 1;

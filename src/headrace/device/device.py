@@ -77,9 +77,9 @@ class Device:
 
     def stream(self) -> Stream:
         try:
-            return Stream(self, self.spare_streams.popleft())
+            return Stream(self, self.usable().spare_streams.popleft())
         except IndexError:
-            return Stream(self, self.usable().driver.create_stream())
+            return Stream(self, self.driver.create_stream())
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Tensor:
         dims, kind = _checked(shape, dtype)
@@ -92,18 +92,18 @@ class Device:
         return host_array(lease.address, dims, kind, lease)
 
     def upload(self, array: Any, stream: Any = None) -> Tensor:
-        source = array if isinstance(array, Tensor) or is_foreign(array) else np.asarray(array)
-        if is_foreign(source):
-            source = take_in(source, self, None)[0]
-        tensor = self.empty(source.shape, source.dtype.newbyteorder("="))
-        copy(tensor, source, stream=stream)
+        """A new tensor with the values of anything that `copy` reads."""
+        call = _Copy(self, stream)
+        source = call.end(array)
+        tensor = self.empty(source.shape, source.dtype if source.dtype.isnative else source.dtype.newbyteorder())
+        call.run(tensor, source)
         return tensor
 
     def download(self, tensor: Tensor, stream: Any = None) -> Array:
         leases = tensor.nbytes >= LEASE_FROM and self.own.may_lease(tensor.nbytes)
         array = (self.pinned if leases else np.empty)(tensor.shape, tensor.dtype)
         done = copy(array, tensor, stream=stream)
-        if not done.finished:
+        if leases and not done.finished:
             self.own.wait(done)
         if tensor.ready is not None:
             tensor.ready.synchronize()  # done by now, but it may carry the producer's error
@@ -186,24 +186,39 @@ def _checked(shape: int | Sequence[int], dtype: DTypeLike) -> tuple[Shape, DType
 def copy(target: Any, source: Any, *, stream: Any = None) -> Event:
     """Copy between any two of an ordinary array, a pinned array and a tensor, and return an event after the copy.
 
-    An ordinary array has been read or written on return. So has a pinned one, unless `stream` is given.
+    An ordinary array has been read or written on return. So has a pinned one or another library's tensor, unless
+    `stream` is given.
     """
     ends = [end for end in (target, source, stream) if isinstance(end, Tensor | Stream)]
-    device = ends[0].device.usable() if ends else _device_of(target, source)
-    given = None if stream is None else as_stream(device, stream)
-    producers = []
-    if is_foreign(target):
-        target, producer = take_in(target, device, given)
-        producers.append(producer)
-    if is_foreign(source):
-        source, producer = take_in(source, device, given)
-        producers.append(producer)
-    done = transfer.copy(target, source if isinstance(source, Tensor) else np.asarray(source), given, device)
-    for producer in filter(None, producers):
-        producer.wait(done)
-    if producers and given is None:
-        device.own.wait(done)  # another library's tensor cannot remember our work
-    return done
+    call = _Copy(ends[0].device if ends else _device_of(target, source), stream)
+    return call.run(call.end(target) if is_foreign(target) else target, call.end(source))
+
+
+class _Copy:
+    """One copy, with what it owes to the other libraries whose tensors take part."""
+
+    def __init__(self, device: Device, stream: Any) -> None:
+        self._device = device.usable()
+        self._stream = None if stream is None else as_stream(device, stream)
+        self._producers: list[Stream | None] = []
+
+    def end(self, value: Any) -> Array | Tensor:
+        if is_foreign(value):
+            value, producer = take_in(value, self._device, self._stream)
+            if isinstance(value, Tensor):
+                self._producers.append(producer)
+        try:
+            return value if isinstance(value, Tensor) else np.asarray(value)
+        except ValueError as error:
+            raise InputError(f"cannot make an array of this {type(value).__name__}: {error}") from error
+
+    def run(self, target: Array | Tensor, source: Array | Tensor) -> Event:
+        done = transfer.copy(target, source, self._stream, self._device)
+        for producer in filter(None, self._producers):
+            producer.wait(done)
+        if self._producers and self._stream is None and not done.finished:
+            self._device.own.wait(done)  # another library's tensor cannot remember our work
+        return done
 
 
 def _device_of(*ends: Any) -> Device:

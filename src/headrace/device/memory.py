@@ -41,6 +41,15 @@ def last_uses(uses: Uses) -> list[Event]:
     return [event or stream.record() for stream, event in list(uses.items()) if stream is not None]
 
 
+def forget_finished(uses: Uses) -> None:
+    """Keeps long-lived memory from collecting an entry for every stream that ever used it."""
+    if len(uses) < 8:
+        return
+    for stream, event in list(uses.items()):
+        if event is not None and event.done() and (latest := uses.pop(stream, event)) is not event:
+            uses.setdefault(stream, latest)  # another thread used it meanwhile
+
+
 class Memory:
     __slots__ = ("address", "uses")
     address: int

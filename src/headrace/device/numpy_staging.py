@@ -32,8 +32,10 @@ def gather(target: int, arrays: list[Any], table: bytes, threads: int, send: Sen
     """Write each array that is not None, padded, to its place in a layout's table."""
     written = []
     for index, offset, constant, constant_axes, shape in read_table(table):
-        if arrays[index] is not None and arrays[index].size:
-            padded = pad(arrays[index], shape, constant_axes, np.frombuffer(constant, arrays[index].dtype, 1)[0])
+        if (array := arrays[index]) is None:
+            continue
+        padded = pad(array, shape, constant_axes, np.frombuffer(constant.ljust(array.itemsize, b"\0"), array.dtype, 1))
+        if padded.size:
             host_array(target + offset, shape, padded.dtype)[...] = padded
             written += [offset, offset + padded.nbytes]
     if written and send is not None:

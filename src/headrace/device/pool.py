@@ -108,9 +108,9 @@ class Pool:
                 if wait:
                     self._wait_for(lease.uses)
                 if is_unused(lease.uses, self.device):
-                    (driver.free_pinned if self.pinned else driver.free)(lease.address)
-                    lease._idle = deque()
+                    lease._idle = deque()  # first, or Ctrl-C during the call would put freed memory back
                     self._count(-lease.block.size)
+                    (driver.free_pinned if self.pinned else driver.free)(lease.address)
                 del lease
 
     def close(self) -> None:

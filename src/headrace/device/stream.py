@@ -22,7 +22,7 @@ class Event:
     __slots__ = ("device", "finished", "handle", "stream")
 
     def __init__(self, device: Device, stream: Stream | None) -> None:
-        self.device, self.stream, self.finished = device, stream, False
+        self.device, self.stream, self.finished = device.usable(), stream, False
         try:
             handle = device.spare_events.pop()
         except IndexError:
@@ -40,7 +40,7 @@ class Event:
 
     def synchronize(self) -> None:
         """Block until the work before this event is done, and raise its error if it failed."""
-        self.device.driver.synchronize(self.handle)
+        self.device.usable().driver.synchronize(self.handle)
         self.finished = True
 
     def __del__(self) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from headrace.device import staging
-from headrace.device.memory import Memory, last_uses
+from headrace.device.memory import Memory, forget_finished, last_uses
 from headrace.device.pool import BYTE, Lease
 from headrace.device.stream import Event, Stream
 from headrace.device.tensor import Tensor
@@ -36,6 +36,8 @@ def pinned_lease(array: object) -> Lease | None:
 def copy(target: Array | Tensor, source: Array | Tensor, given: Stream | None, device: Device) -> Event:
     _check(target, source, given)
     stream = given or device.own_stream
+    if isinstance(target, Tensor) and isinstance(source, Tensor):
+        route(source.device, target.device)  # its first-use test locks a stream of each device, so hold none yet
     # Memory that is read waits for its writer; memory that is written waits for every use.
     read, written = _memory_of(source), _memory_of(target)
     before = [end.ready for end in (source, target) if isinstance(end, Tensor)]
@@ -46,6 +48,7 @@ def copy(target: Array | Tensor, source: Array | Tensor, given: Stream | None, d
             stream.wait(event)
         used = [memory for memory in (read, written) if memory is not None]
         for memory in used:
+            forget_finished(memory.uses)
             memory.uses[stream] = None
         on_host_later = _enqueue(target, source, stream)
         done = stream.record()
@@ -73,10 +76,13 @@ def _memory_of(end: Array | Tensor) -> Memory | None:
     return end.memory if isinstance(end, Tensor) else pinned_lease(end)
 
 
+def _is_plain(array: Array) -> bool:
+    return bool(array.flags.c_contiguous and array.dtype.isnative)
+
+
 def _is_direct(array: Array, device: Device) -> bool:
     lease = pinned_lease(array)
-    is_plain = array.flags.c_contiguous and array.dtype.isnative
-    return lease is not None and lease.pool.device.driver.kind == device.driver.kind and is_plain
+    return lease is not None and lease.pool.device.driver.kind == device.driver.kind and _is_plain(array)
 
 
 def _enqueue(target: Array | Tensor, source: Array | Tensor, stream: Stream) -> bool:
@@ -102,9 +108,7 @@ def _enqueue(target: Array | Tensor, source: Array | Tensor, stream: Stream) -> 
             device.own.traffic.downloads += 1
             device.driver.copy(target.ctypes.data, source.address, size, stream.handle)
             return True
-        landing = (
-            target if target.flags.c_contiguous and target.dtype.isnative else np.empty(target.shape, source.dtype)
-        )
+        landing = target if _is_plain(target) else np.empty(target.shape, source.dtype)
         _download(landing.ctypes.data, source, stream)
         if landing is not target:
             target[...] = landing

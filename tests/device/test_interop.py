@@ -1,0 +1,217 @@
+"""Real PyTorch, CuPy and JAX tensors behind a slow stream. Each control drops the order and must see stale values."""
+
+import os
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import headrace as hr
+from tests.watched import delay, open_device
+
+pytestmark = pytest.mark.gpu
+
+SIZE = 1024
+ONES = np.ones(SIZE, np.float32)
+CYCLES = 400_000_000  # about 0.2 s
+SPIN = 'extern "C" __global__ void spin(long long n) { for (long long t = clock64(); clock64() - t < n;); }'
+
+
+def pytorch():
+    torch = pytest.importorskip("torch")
+    stream = torch.cuda.Stream()
+    return SimpleNamespace(
+        stream=stream,
+        current=lambda: torch.cuda.stream(stream),
+        zeros=lambda shape: torch.zeros(shape, device="cuda"),
+        sleep=torch.cuda._sleep,
+        fill=lambda tensor, value: tensor.fill_(value),
+        assign=lambda target, source: target.copy_(source),
+        address=lambda tensor: tensor.data_ptr(),
+        from_dlpack=torch.from_dlpack,
+        numpy=lambda tensor: tensor.cpu().numpy(),
+    )
+
+
+def cupy():
+    cp = pytest.importorskip("cupy")
+    stream, spin = cp.cuda.Stream(non_blocking=True), cp.RawKernel(SPIN, "spin")
+    return SimpleNamespace(
+        stream=stream,
+        current=lambda: stream,
+        zeros=lambda shape: cp.zeros(shape, np.float32),
+        sleep=lambda cycles: spin((1,), (1,), (np.int64(cycles),)),
+        fill=lambda tensor, value: tensor.fill(value),
+        assign=cp.copyto,
+        address=lambda tensor: tensor.data.ptr,
+        from_dlpack=cp.from_dlpack,
+        numpy=cp.asnumpy,
+    )
+
+
+@pytest.fixture
+def gpu():
+    """With warm pools, because an allocation can wait for the device and so hide a missing order."""
+    device = open_device("cuda")
+    stream = device.stream()
+    delay(stream, 0.01)
+    for tensor in [device.upload(0 * ONES, stream) for _ in range(4)]:
+        tensor.numpy()
+    return device
+
+
+@pytest.fixture(params=[pytorch, cupy])
+def library(request):
+    """Its own stream is current, and its kernels are loaded, since loading one waits for the device."""
+    library = request.param()
+    with library.current():
+        first, second = library.zeros(SIZE), library.zeros(SIZE)
+        library.sleep(1)
+        library.fill(first, 1)
+        library.assign(second, first)
+        library.stream.synchronize()
+        del first, second
+        yield library
+        library.stream.synchronize()
+
+
+@pytest.fixture
+def jax():
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    return pytest.importorskip("jax")
+
+
+def late_ones(library):
+    tensor = library.zeros(SIZE)
+    library.stream.synchronize()
+    library.sleep(CYCLES)
+    library.fill(tensor, 1)
+    return tensor
+
+
+def unordered(address):
+    """The same memory, with nothing said about its producer."""
+    return SimpleNamespace(__cuda_array_interface__={"data": (address, False), "shape": (SIZE,), "typestr": "<f4"})
+
+
+@pytest.mark.parametrize("whose", ["none", "ours", "theirs"])
+def test_a_slow_producer_is_waited_for(gpu, library, whose):
+    stream = {"none": None, "ours": gpu.stream(), "theirs": library.stream}[whose]
+    source = late_ones(library)
+    with gpu.driver.counting() as calls:
+        result = gpu.upload(source, stream)
+    assert calls["synchronize"] == (whose == "none")
+    if whose != "ours":  # with our stream, the caller has taken charge of what follows
+        library.fill(source, 2)
+    assert (result.numpy() == 1).all()
+
+
+def test_a_download_waits_for_a_slow_producer(library):
+    hr.copy(result := np.zeros_like(ONES), late_ones(library))
+    assert (result == 1).all()
+
+
+def test_control_an_unordered_read_is_stale(gpu, library):
+    source = late_ones(library)
+    assert not gpu.upload(unordered(library.address(source))).numpy().any()
+
+
+@pytest.mark.parametrize("gives_stream", [False, True])
+def test_a_write_follows_the_librarys_earlier_work(gpu, library, gives_stream):
+    source = gpu.upload(2 * ONES)
+    target = late_ones(library)
+    hr.copy(target, source, stream=library.stream if gives_stream else None)
+    assert (library.numpy(target) == 2).all()
+
+
+def test_a_dropped_input_is_not_recycled_under_our_copy(gpu, library):
+    source, stream = late_ones(library), gpu.stream()
+    delay(stream, 0.4)
+    result = gpu.upload(source, stream)
+    del source
+    library.fill(library.zeros(SIZE), 2)
+    assert (result.numpy() == 1).all()
+
+
+@pytest.mark.parametrize("ordered", [True, False], ids=["ordered", "control"])
+def test_a_consumer_waits_for_our_slow_stream(gpu, library, ordered):
+    tensor, stream, seen = gpu.upload(0 * ONES), gpu.stream(), library.zeros(SIZE)
+    tensor.ready.synchronize()
+    delay(stream, 0.2)
+    hr.copy(tensor, ONES, stream=stream)
+    if not ordered:
+        tensor.ready = None
+    with gpu.driver.counting() as calls:
+        library.assign(seen, library.from_dlpack(tensor))
+    assert calls["synchronize"] == 0
+    assert (library.numpy(seen) == ordered).all()
+    stream.synchronize()
+
+
+@pytest.mark.parametrize("ordered", [True, False], ids=["ordered", "control"])
+def test_a_consumer_on_a_third_stream_may_drop_its_tensor_early(gpu, library, ordered):
+    tensor, seen = gpu.upload(ONES), library.zeros(SIZE)
+    tensor.ready.synchronize()
+    theirs = library.from_dlpack(tensor)
+    if not ordered:
+        tensor.memory.uses.clear()
+    library.sleep(CYCLES)
+    library.assign(seen, theirs)
+    del tensor, theirs
+    others = []
+    for _ in range(4):  # every block that the pool has
+        others.append(gpu.upload(2 * ONES))
+        others[-1].ready.synchronize()
+    assert (library.numpy(seen) == (1 if ordered else 2)).all()
+
+
+def test_an_offset_tensor_is_read_and_a_strided_one_is_refused(gpu, library):
+    grid = library.zeros((4, 6))
+    library.fill(grid[2], 1)
+    assert gpu.upload(grid[2:]).numpy().tolist() == [[1] * 6, [0] * 6]
+    for strided in (grid.T, grid[:, ::2], grid[:, 1:]):
+        with pytest.raises(hr.InputError, match="not contiguous"):
+            gpu.upload(strided)
+
+
+def test_the_cuda_array_interface_both_ways(gpu):
+    library = cupy()
+    with library.current():
+        source = late_ones(library)
+        result = gpu.upload(SimpleNamespace(__cuda_array_interface__=source.__cuda_array_interface__), gpu.stream())
+        library.fill(source, 2)
+        exported = SimpleNamespace(__cuda_array_interface__=result.__cuda_array_interface__)
+        assert (pytest.importorskip("cupy").asarray(exported).get() == 1).all()
+
+
+def test_bfloat16_both_ways(gpu):
+    torch = pytest.importorskip("torch")
+    tensor = gpu.upload(torch.arange(4, device="cuda").bfloat16())
+    assert tensor.dtype == ml_dtypes.bfloat16 and torch.from_dlpack(tensor).tolist() == [0, 1, 2, 3]
+
+
+def test_a_slow_jax_producer_is_waited_for(gpu, jax):
+    def square(_, matrix):
+        return jax.numpy.minimum(matrix @ matrix, 1)
+
+    slowly = jax.jit(lambda matrix, value: jax.lax.fori_loop(0, 200, square, matrix)[0, :SIZE] * value)
+    matrix = jax.numpy.ones((4096, 4096), np.float32)
+    for value in (1.0, 2.0, 3.0):
+        assert (gpu.upload(slowly(matrix, value), gpu.stream()).numpy() == value).all()
+
+
+@pytest.mark.parametrize("ordered", [True, False], ids=["ordered", "control"])
+def test_a_jax_consumer_waits_for_our_slow_stream(gpu, jax, ordered):
+    tensor, stream = gpu.upload(0 * ONES), gpu.stream()
+
+    def doubled():
+        return np.asarray(jax.numpy.from_dlpack(tensor) * 2)
+
+    assert not doubled().any()  # compiles
+    delay(stream, 0.3)
+    hr.copy(tensor, ONES, stream=stream)
+    if not ordered:
+        tensor.ready = None
+    assert (doubled() == 2 * ordered).all()
+    stream.synchronize()
