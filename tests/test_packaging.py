@@ -1,0 +1,79 @@
+"""The package installs and works away from the checkout, from each form that it is handed out in."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+USE = """
+import numpy as np
+import headrace as hr
+from headrace.device import staging
+
+values = np.arange(100_000)
+assert (hr.Device("cpu").upload(values).numpy() == values).all()
+print(hr.__file__, staging.IS_NATIVE, sep="\\n")
+"""
+
+
+def run(*command, cwd=None, **environment):
+    result = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A copy without build products, so that nothing is built in the checkout or borrowed from it."""
+    folder = tmp_path_factory.mktemp("source")
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__"))
+    return folder
+
+
+def build(source, folder, *options):
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, *options, source)
+    return folder
+
+
+def install_and_use(requirement, folder, *options, **environment):
+    """Returns whether the installed copy is native, and what it logged."""
+    target = folder / "site"
+    install = ["install", "--no-deps", "--no-cache-dir", "--target", target, *options, requirement]
+    run(sys.executable, "-m", "pip", *install, cwd=folder, **environment)
+    result = run(sys.executable, "-c", USE, cwd=folder, PYTHONPATH=str(target))
+    location, is_native = result.stdout.splitlines()
+    assert Path(location).is_relative_to(target)
+    return is_native == "True", result.stderr
+
+
+def test_a_wheel_built_from_the_sdist(source, tmp_path):
+    (wheel,) = build(source, tmp_path / "dist").glob("*.whl")
+    assert {"headrace/py.typed", "headrace/device/_staging.pyi"} <= set(zipfile.ZipFile(wheel).namelist())
+    assert install_and_use(wheel, tmp_path)[0]
+
+
+def test_the_sdist_without_a_compiler(source, tmp_path):
+    (sdist,) = build(source, tmp_path / "dist", "--sdist").glob("*.tar.gz")
+    is_native, logged = install_and_use(sdist, tmp_path, "--no-build-isolation", CC=str(tmp_path / "no-compiler"))
+    assert not is_native and "C compiler" in logged
+
+
+def test_a_git_url_with_only_the_declared_build_requirements(source, tmp_path):
+    repository = shutil.copytree(source, tmp_path / "repository", ignore=shutil.ignore_patterns("*.egg-info"))
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "--message", "Start"]):
+        run(*git, *command, cwd=repository)
+    assert install_and_use(f"git+{repository.as_uri()}", tmp_path)[0]
+
+
+def test_importing_loads_no_engine_and_no_gpu_library():
+    code = "import sys, headrace; headrace.Device('cpu').upload(1); print(*sys.modules)"
+    loaded = {name.partition(".")[0] for name in run(sys.executable, "-c", code).stdout.split()}
+    assert "headrace" in loaded and not loaded & {"onnxruntime", "onnx", "torch", "cuda"}
