@@ -62,8 +62,8 @@ def test_a_bad_shape_or_type_is_refused(device, shape, dtype):
 @pytest.mark.parametrize("size", [1, LEASE_FROM])
 def test_a_warm_round_trip_allocates_nothing_and_waits_once(device, size):
     array = np.ones(size, np.uint8)
-    for _ in range(3):
-        device.upload(array).numpy()
+    spares = [make(size, np.uint8) for make in (device.empty, device.pinned, device.pinned)]
+    del spares
     before = device.stats()
     device.upload(array).numpy()
     change = {name: value - before[name] for name, value in device.stats().items() if value != before[name]}

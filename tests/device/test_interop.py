@@ -13,6 +13,7 @@ from tests.watched import delay, open_device
 pytestmark = pytest.mark.gpu
 
 SIZE = 1024
+BLOCKS = 4
 ONES = np.ones(SIZE, np.float32)
 CYCLES = 400_000_000  # about 0.2 s
 SPIN = 'extern "C" __global__ void spin(long long n) { for (long long t = clock64(); clock64() - t < n;); }'
@@ -54,10 +55,9 @@ def cupy():
 def gpu():
     """With warm pools, because an allocation can wait for the device and so hide a missing order."""
     device = open_device("cuda")
-    stream = device.stream()
-    delay(stream, 0.01)
-    for tensor in [device.upload(0 * ONES, stream) for _ in range(4)]:
-        tensor.numpy()
+    delay(device.own_stream, 0.001)
+    spares = [make(SIZE) for make in (device.empty, device.pinned) for _ in range(BLOCKS)]
+    del spares
     return device
 
 
@@ -90,31 +90,38 @@ def late_ones(library):
     return tensor
 
 
-def unordered(address):
-    """The same memory, with nothing said about its producer."""
-    return SimpleNamespace(__cuda_array_interface__={"data": (address, False), "shape": (SIZE,), "typestr": "<f4"})
+def check_with_control(gpu, is_right):
+    """`is_right(stream, ordered)` holds with the order and fails without it.
+
+    Two streams can share a hardware queue, which orders them by accident, so the control may try several.
+    """
+    streams = [gpu.stream() for _ in range(3)]
+    assert is_right(streams[0], True)
+    assert not all(is_right(stream, False) for stream in streams)
 
 
-@pytest.mark.parametrize("whose", ["none", "ours", "theirs"])
-def test_a_slow_producer_is_waited_for(gpu, library, whose):
-    stream = {"none": None, "ours": gpu.stream(), "theirs": library.stream}[whose]
+def test_a_read_follows_a_slow_producer(gpu, library):
+    def is_right(stream, ordered):
+        source = late_ones(library)
+        bare = {"data": (library.address(source), False), "shape": (SIZE,), "typestr": "<f4"}
+        result = gpu.upload(source if ordered else SimpleNamespace(__cuda_array_interface__=bare), stream)
+        return (gpu.download(result, stream) == 1).all()
+
+    check_with_control(gpu, is_right)
+
+
+@pytest.mark.parametrize("gives_stream", [False, True])
+def test_an_input_may_be_overwritten_at_once_and_its_stream_saves_the_host_wait(gpu, library, gives_stream):
     source = late_ones(library)
     with gpu.driver.counting() as calls:
-        result = gpu.upload(source, stream)
-    assert calls["synchronize"] == (whose == "none")
-    if whose != "ours":  # with our stream, the caller has taken charge of what follows
-        library.fill(source, 2)
-    assert (result.numpy() == 1).all()
+        result = gpu.upload(source, library.stream if gives_stream else None)
+    library.fill(source, 2)
+    assert (result.numpy() == 1).all() and calls["synchronize"] == (not gives_stream)
 
 
 def test_a_download_waits_for_a_slow_producer(library):
     hr.copy(result := np.zeros_like(ONES), late_ones(library))
     assert (result == 1).all()
-
-
-def test_control_an_unordered_read_is_stale(gpu, library):
-    source = late_ones(library)
-    assert not gpu.upload(unordered(library.address(source))).numpy().any()
 
 
 @pytest.mark.parametrize("gives_stream", [False, True])
@@ -134,36 +141,48 @@ def test_a_dropped_input_is_not_recycled_under_our_copy(gpu, library):
     assert (result.numpy() == 1).all()
 
 
-@pytest.mark.parametrize("ordered", [True, False], ids=["ordered", "control"])
-def test_a_consumer_waits_for_our_slow_stream(gpu, library, ordered):
-    tensor, stream, seen = gpu.upload(0 * ONES), gpu.stream(), library.zeros(SIZE)
-    tensor.ready.synchronize()
-    delay(stream, 0.2)
+def written_late(gpu, stream, ordered):
+    tensor = gpu.upload(0 * ONES, stream)
+    stream.synchronize()
+    delay(stream, 0.3)
     hr.copy(tensor, ONES, stream=stream)
     if not ordered:
         tensor.ready = None
-    with gpu.driver.counting() as calls:
-        library.assign(seen, library.from_dlpack(tensor))
-    assert calls["synchronize"] == 0
-    assert (library.numpy(seen) == ordered).all()
-    stream.synchronize()
+    return tensor
 
 
-@pytest.mark.parametrize("ordered", [True, False], ids=["ordered", "control"])
-def test_a_consumer_on_a_third_stream_may_drop_its_tensor_early(gpu, library, ordered):
-    tensor, seen = gpu.upload(ONES), library.zeros(SIZE)
-    tensor.ready.synchronize()
-    theirs = library.from_dlpack(tensor)
-    if not ordered:
-        tensor.memory.uses.clear()
-    library.sleep(CYCLES)
-    library.assign(seen, theirs)
-    del tensor, theirs
-    others = []
-    for _ in range(4):  # every block that the pool has
-        others.append(gpu.upload(2 * ONES))
-        others[-1].ready.synchronize()
-    assert (library.numpy(seen) == (1 if ordered else 2)).all()
+def test_a_consumer_follows_our_slow_stream(gpu, library):
+    seen = library.zeros(SIZE)
+
+    def is_right(stream, ordered):
+        tensor = written_late(gpu, stream, ordered)
+        with gpu.driver.counting() as calls:
+            library.assign(seen, library.from_dlpack(tensor))
+        assert calls["synchronize"] == 0
+        return (library.numpy(seen) == 1).all()
+
+    check_with_control(gpu, is_right)
+
+
+def test_a_consumer_on_a_third_stream_may_drop_its_tensor_early(gpu, library):
+    seen = library.zeros(SIZE)
+
+    def is_right(stream, ordered):
+        tensor = gpu.upload(ONES, stream)
+        stream.synchronize()
+        theirs = library.from_dlpack(tensor)
+        if not ordered:
+            tensor.memory.uses.clear()
+        library.sleep(CYCLES)
+        library.assign(seen, theirs)
+        del tensor, theirs
+        others = []
+        while gpu.own.device.in_use() < gpu.own.device.held and len(others) <= BLOCKS:
+            others.append(gpu.upload(2 * ONES, stream))
+            stream.synchronize()
+        return (library.numpy(seen) == 1).all()
+
+    check_with_control(gpu, is_right)
 
 
 def test_an_offset_tensor_is_read_and_a_strided_one_is_refused(gpu, library):
@@ -201,17 +220,9 @@ def test_a_slow_jax_producer_is_waited_for(gpu, jax):
         assert (gpu.upload(slowly(matrix, value), gpu.stream()).numpy() == value).all()
 
 
-@pytest.mark.parametrize("ordered", [True, False], ids=["ordered", "control"])
-def test_a_jax_consumer_waits_for_our_slow_stream(gpu, jax, ordered):
-    tensor, stream = gpu.upload(0 * ONES), gpu.stream()
-
-    def doubled():
+def test_a_jax_consumer_follows_our_slow_stream(gpu, jax):
+    def doubled(tensor):
         return np.asarray(jax.numpy.from_dlpack(tensor) * 2)
 
-    assert not doubled().any()  # compiles
-    delay(stream, 0.3)
-    hr.copy(tensor, ONES, stream=stream)
-    if not ordered:
-        tensor.ready = None
-    assert (doubled() == 2 * ordered).all()
-    stream.synchronize()
+    assert (doubled(gpu.upload(ONES)) == 2).all()  # compiles
+    check_with_control(gpu, lambda stream, ordered: (doubled(written_late(gpu, stream, ordered)) == 2).all())
