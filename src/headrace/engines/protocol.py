@@ -16,6 +16,8 @@ class Traits:
 
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
+    weight_bytes: int = 0
+    """Of all the copies that the engine keeps on the device."""
     axes: tuple[Axis, ...] = ()
     plain_reason: str | None = None
     """Why only the engine's own call will do."""

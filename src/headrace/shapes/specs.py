@@ -19,6 +19,7 @@ class Spec:
     dims: tuple[int | str | None, ...] | None
     """A size, a name or None for each axis; None when even the rank is open."""
     required: bool = True
+    is_text: bool = False
 
     def admits(self, shape: Shape) -> bool:
         if self.dims is None:
@@ -31,7 +32,9 @@ class Spec:
         dims = (
             "of any shape" if self.dims is None else f"[{', '.join('?' if d is None else str(d) for d in self.dims)}]"
         )
-        return f"{self.dtype} {dims}" if self.dtype is not None else "not a tensor of numbers"
+        if self.dtype is None:
+            return f"strings {dims}" if self.is_text else "not a tensor of numbers"
+        return f"{self.dtype} {dims}"
 
 
 def format_shape(shape: Shape) -> str:

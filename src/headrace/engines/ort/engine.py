@@ -5,11 +5,14 @@ own. Creating one holds the GIL; they are made from the graph as the first sessi
 weights, which keeps them quick to make and small.
 """
 
+import os
+import shutil
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import Any
 
 import onnx
@@ -22,7 +25,7 @@ from headrace.device.tensor import Tensor
 from headrace.engines.ort import screen
 from headrace.engines.ort.axes import shares_statistics, trace_axes
 from headrace.engines.ort.instance import OrtInstance, our_errors, run_on_host, translate
-from headrace.engines.ort.model import DTYPES, read, signature
+from headrace.engines.ort.model import DTYPES, read, signature, weight_bytes
 from headrace.engines.ort.settings import Settings
 from headrace.engines.protocol import Instance, Traits
 from headrace.errors import ClosedError, EngineError, HeadraceError, ModelError
@@ -36,7 +39,8 @@ class OrtEngine:
     ) -> None:
         self._source, proto = read(model)
         self._device, self._pools, self._settings = device, pools, Settings(options)
-        self._folder = TemporaryDirectory(prefix="headrace-") if instances else None
+        self._folder = mkdtemp(prefix="headrace-") if instances else None
+        self._remove_folder = weakref.finalize(self, _remove, self._folder, os.getpid())
         self._weights: dict[str, Any] | None = None
         self._cpu_session: Any = None
         self._creating = threading.Lock()
@@ -64,14 +68,15 @@ class OrtEngine:
     @property
     def _optimised(self) -> Path:
         assert self._folder is not None
-        return Path(self._folder.name, "model.onnx")
+        return Path(self._folder, "model.onnx")
 
     def _read_traits(self, proto: onnx.ModelProto) -> Traits:
         inputs, outputs = signature(proto.graph)
         by_name = {f"tensor({onnx.TensorProto.DataType.Name(kind).lower()})": dtype for kind, dtype in DTYPES.items()}
         inferred = {output.name: by_name.get(output.type) for output in self._session.get_outputs()}
         outputs = tuple(replace(spec, dtype=inferred[spec.name]) for spec in outputs)
-        traits = Traits(inputs, outputs, plain_reason=_plain_reason(inputs, outputs))
+        copies = 1 if self._folder is None else 2  # the first session's, and the one that the others share
+        traits = Traits(inputs, outputs, copies * weight_bytes(proto), plain_reason=_plain_reason(inputs, outputs))
         if traits.plain_reason is not None:
             return traits
         running = proto if self._folder is None else onnx.load(self._optimised, load_external_data=False)
@@ -130,6 +135,7 @@ class OrtEngine:
         options = self._settings.session_options()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if not self._always_waits and not self._device.driver.is_host:
+            options.enable_mem_pattern = False  # it would allocate the working memory a second time
             options.intra_op_num_threads = 1  # nothing runs on the CPU, so it needs no thread pool
         for name, value in (self._weights or {}).items():
             options.add_initializer(name, value)
@@ -144,8 +150,12 @@ class OrtEngine:
         with self._creating:
             self._session = self._cpu_session = self._weights = None
             del self.shared
-        if self._folder is not None:
-            self._folder.cleanup()
+        self._remove_folder()
+
+
+def _remove(folder: str | None, process: int) -> None:
+    if folder is not None and os.getpid() == process:  # a forked child must leave it to the parent
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _on_host(values: Sequence[Any], memories: Sequence[Any]) -> set[str]:

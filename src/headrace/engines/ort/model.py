@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -91,4 +92,11 @@ def _spec(value: onnx.ValueInfoProto, required: bool) -> Spec:
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in tensor.shape.dim
     )
-    return Spec(value.name, DTYPES.get(tensor.elem_type), dims if tensor.HasField("shape") else None, required)
+    is_text = tensor.elem_type == TensorProto.STRING
+    return Spec(value.name, DTYPES.get(tensor.elem_type), dims if tensor.HasField("shape") else None, required, is_text)
+
+
+def weight_bytes(model: onnx.ModelProto) -> int:
+    tensors = [tensor for graph in graphs(model.graph) for tensor in graph.initializer]
+    tensors += [field.t for graph in graphs(model.graph) for node in graph.node for field in node.attribute]
+    return sum(prod(t.dims) * DTYPES[t.data_type].itemsize for t in tensors if t.data_type in DTYPES)

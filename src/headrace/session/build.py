@@ -1,0 +1,140 @@
+"""Making one lane: an engine instance of its own, warmed, captured and checked."""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from time import perf_counter
+
+import numpy as np
+
+from headrace.device.pool import Pools
+from headrace.device.stream import no_capture
+from headrace.device.tensor import Tensor
+from headrace.engines.protocol import Engine
+from headrace.errors import CaptureError, HeadraceError
+from headrace.session import routes
+from headrace.session.builder import CAPTURE
+from headrace.session.futures import Results
+from headrace.session.intake import Want
+from headrace.session.lanes import Bucket, Lane
+from headrace.session.packing import Packing
+from headrace.session.plan import Plan
+from headrace.shapes.compare import agree, variant
+from headrace.shapes.layout import Layout
+from headrace.shapes.specs import Array
+
+_WARM_RUNS = 3
+_POISON = b"\xff"  # NaN as a float
+_OTHER_KERNELS = 100
+"""The slack between two instances, which may choose kernels that round differently."""
+
+
+class Build:
+    def __init__(self, engine: Engine, pools: Pools, bucket: Bucket, packing: Packing, sample: list[Array]) -> None:
+        """The sample has the packing's shapes."""
+        self._engine, self._pools, self._bucket, self._packing, self._sample = engine, pools, bucket, packing, sample
+        self._device = pools.device.device
+        names = tuple(dict.fromkeys(spec.name for spec in engine.traits.outputs))
+        self._want = Want(names, names, ())
+        self._nbytes = 0
+        self.expected: Results = {}
+
+    def steps(self, *, captures: bool, is_first: bool) -> Generator[bool | None, None, Lane]:
+        """The first of a session is also compared with the engine's plain result."""
+        self._engine.share_weights()
+        plain = self._run_plain() if is_first else None
+        yield None
+        with self._measuring():
+            lane = Lane(self._engine.instance(self._device.stream()))
+        try:
+            yield None
+            with self._measuring():
+                self.expected = self._run_eagerly(lane)
+            if plain is not None:
+                _check(self.expected, plain, _OTHER_KERNELS, "a second instance of the engine")
+            if captures:
+                yield from self._capture(lane)
+        except BaseException:
+            lane.retire()
+            raise
+        lane.nbytes = max(self._nbytes, sum(buffer.block.size for buffer in lane.buffers))
+        return lane
+
+    @contextmanager
+    def _measuring(self) -> Iterator[None]:
+        """An engine does not say what it allocates, so this is the device's count, with whatever others add to it."""
+        before = self._device.driver.memory()[0]
+        yield
+        self._pools.device.trim(wait=True)
+        self._nbytes += max(0, self._device.driver.memory()[0] - before)
+
+    def _run_plain(self) -> Results:
+        names = [spec.name for spec in self._engine.traits.inputs if spec.required]
+        outputs = self._engine.run(dict(zip(names, self._sample, strict=True)), self._want.names)
+        return dict(zip(self._want.names, outputs, strict=True))
+
+    def _run_eagerly(self, lane: Lane) -> Results:
+        traits = self._engine.traits
+        flight = routes.eager(lane, self._packing, {}, self._sample, (), self._want, None, False, self._pools, traits)
+        assert flight is not None
+        return flight.finish()
+
+    def _capture(self, lane: Lane) -> Generator[bool | None, None, None]:
+        assert lane.instance is not None
+        stream, driver, bucket = lane.stream, self._device.driver, self._bucket
+        layout = Layout([a.shape for a in self.expected.values()], [a.dtype for a in self.expected.values()])
+        bucket.packing, bucket.outputs = self._packing, dict(zip(self.expected, layout.places, strict=True))
+        lane.last = None
+        with self._measuring():
+            lane.buffers = [self._pools.device.take(size, stream) for size in (self._packing.size, layout.size)]
+            lane.inputs, lane.outputs = (buffer.address for buffer in lane.buffers)
+            outputs = {
+                n: Tensor(self._device, lane.buffers[1], p.shape, p.dtype, p.offset) for n, p in bucket.outputs.items()
+            }
+            inputs = routes.engine_inputs(self._engine.traits, self._packing.tensors(lane.buffers[0], stream), [])
+            lane.binding = run = lane.instance.bind(inputs, outputs)
+            other_values = [np.require(variant(array), None, "C") for array in self._sample]
+            self._packing.load(other_values, (), False, lane.inputs, stream, self._pools)
+            for _ in range(_WARM_RUNS):
+                started = perf_counter()
+                run()
+                bucket.launch_seconds = perf_counter() - started
+                stream.synchronize()
+        yield CAPTURE
+        try:
+            with no_capture:
+                lane.graph = driver.capture(run, stream.handle)
+        except HeadraceError:
+            yield None
+            with suppress(HeadraceError):
+                run()  # the engine's next run on this thread reports the failure once more
+            raise
+        yield None
+        with self._measuring():
+            driver.fill(lane.outputs, _POISON, layout.size, stream.handle)
+            plan = Plan(tuple(array.shape for array in self._sample), 0, bucket)
+            flight = routes.replay(lane, plan, self._sample, (), self._want, None, False, self._pools)
+            assert flight is not None
+            _check(flight.finish(), self.expected, 1, "its graph")
+        if not bucket.lanes:
+            bucket.device_seconds = self._time_replay(lane)
+
+    def _time_replay(self, lane: Lane) -> float:
+        driver, stream = self._device.driver, lane.stream.handle
+        start, end = driver.create_event(timed=True), driver.create_event(timed=True)
+        try:
+            lane.last = None
+            driver.record(start, stream)
+            driver.launch(lane.graph, stream)
+            driver.record(end, stream)
+            lane.last = lane.stream.record()
+            lane.last.synchronize()
+            return driver.elapsed(start, end)
+        finally:
+            driver.destroy_event(start)
+            driver.destroy_event(end)
+
+
+def _check(actual: Results, expected: Results, slack: float, what: str) -> None:
+    for name, array in expected.items():
+        if not agree(actual[name], array, slack):
+            raise CaptureError(f"{what} gave another result for {name!r}")

@@ -1,0 +1,172 @@
+"""Experiments that decide whether an axis may be padded. They run on the CPU, where rounding hides least."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from headrace.engines.protocol import Engine
+from headrace.errors import EngineError
+from headrace.session.options import Options
+from headrace.session.plan import Mask
+from headrace.session.policy import Candidate, Policy, Verdict
+from headrace.shapes.buckets import SizeRule, bucket_for, fit_rule
+from headrace.shapes.compare import agree, difference, variant
+from headrace.shapes.padding import Fill, corner, pad
+from headrace.shapes.specs import Array
+
+Outputs = dict[str, Array]
+_LONGEST_SCAN = 130
+"""Two steps of an output that is 64 times smaller than its input."""
+_LARGEST_JUMP = 8
+"""An axis that grows faster has others flattened into it, as a detector's anchors do, and cannot be sliced."""
+
+
+class Experiment:
+    def __init__(self, engine: Engine, policy: Policy, options: Options, candidate: Candidate, sample: list[Array]):
+        self._engine, self._policy, self._options, self._candidate = engine, policy, options, candidate
+        self._names = [spec.name for spec in engine.traits.outputs]
+        self._run_on, self._slack = engine.run_on_cpu, 1.0
+        rows = next((axis for axis in engine.traits.axes if axis.obstacle is None), None)
+        index = {spec.name: number for number, spec in enumerate(policy.specs)}
+        members = [(index[name], at) for name, at in rows.inputs] if rows else []
+        if not set(members) & set(candidate.members):
+            sample = _crop(sample, members, 2)  # fewer independent rows say the same, sooner
+        self._sample = sample
+
+    def judge(self) -> Verdict:
+        """Raises EngineError if the engine cannot run the sample as it is."""
+        independent = self._candidate.axis.obstacle is None
+        plain = _crop(self._sample, self._candidate.members, 2) if independent else self._sample
+        try:
+            self._run(plain)
+        except EngineError:
+            self._run_on, self._slack = self._engine.run, 100  # some operators and types exist only on the GPU
+            self._run(plain)
+        try:
+            return self._independent(plain) if independent else self._mixing()
+        except EngineError as error:
+            return Verdict(False, f"a padded run failed ({error})")
+
+    def _run(self, arrays: Sequence[Array]) -> Outputs:
+        feed = {spec.name: np.require(array, None, "C") for spec, array in zip(self._policy.specs, arrays, strict=True)}
+        return dict(zip(self._names, self._run_on(feed, self._names), strict=True))
+
+    def _resized(self, arrays: Sequence[Array], size: int, fills: Sequence[Fill] | None = None) -> list[Array]:
+        resized = _crop(arrays, self._candidate.members, size)
+        for index, axis in self._candidate.members:
+            array, fill = resized[index], fills[index] if fills else Fill()
+            shape = (*array.shape[:axis], size, *array.shape[axis + 1 :])
+            resized[index] = pad(array, shape, fill.axes & {axis}, _constant(fill, array))
+        return resized
+
+    def _agree(self, padded: Outputs, exact: Outputs) -> bool:
+        return all(agree(_sliced(padded[name], want), want, self._slack) for name, want in exact.items())
+
+    def _independent(self, rows: list[Array]) -> Verdict:
+        candidate, apart = self._candidate, not self._engine.traits.shares_statistics
+        if candidate.size([array.shape for array in rows]) == 1:
+            rows = list(rows)
+            for index, axis in candidate.members:
+                rows[index] = np.concatenate([rows[index], variant(rows[index])], axis)
+        exact, padded = self._run(rows), self._run(self._resized(rows, 3))
+        if _moved(exact, padded) != dict.fromkeys(candidate.axis.outputs, (2, 3)) or not self._agree(padded, exact):
+            return Verdict(False, "padded and exact runs gave different results")
+        apart = apart and self._agree(exact, self._run(self._resized(rows, 1)))
+        rules = tuple((name, axis, SizeRule()) for name, axis in candidate.axis.outputs)
+        return Verdict(True, "its rows are independent, and padded and exact runs agree", rules, splits=apart)
+
+    def _mixing(self) -> Verdict:
+        obstacle = self._candidate.axis.obstacle
+        size, bucket = self._sizes()
+        real = self._resized(self._sample, size)
+        exact, padded = self._run(real), self._run(self._resized(real, bucket, self._policy.fills))
+        moved = _moved(exact, padded)
+        if moved is not None and set(moved.values()) <= {(size, bucket)} and self._agree(padded, exact):
+            for mask in self._masks(real):
+                if self._hides(mask, real, size, bucket):
+                    reason = f"{self._policy.specs[mask.input].name!r} masks it, and padded and exact runs agree"
+                    return Verdict(True, reason, tuple((name, axis, SizeRule()) for name, axis in moved), mask)
+        if not self._options.lossy:
+            return Verdict(False, f"{obstacle}, and no mask was shown to hide the padding")
+        rules = None if moved is None else self._rules(real, size, bucket, moved)
+        if rules is None:
+            return Verdict(False, f"{obstacle}, and the padding cannot be sliced from the outputs")
+        worst = max(difference(_sliced(padded[name], want), want) for name, want in exact.items())
+        change = f"padding {size} to {bucket} changed a result by {worst:.3g} of its largest value"
+        return Verdict(True, f"lossy=True, although {obstacle}; {change}", rules)
+
+    def _sizes(self) -> tuple[int, int]:
+        """A real and a padded size, taken from the sample and the buckets if possible, since those are valid."""
+        size = self._candidate.size([array.shape for array in self._sample]) or 1
+        sizes = self._candidate.sizes
+        if (bucket := bucket_for(size + 1, sizes)) in (sizes or [bucket]):
+            return size, bucket
+        smaller = [named for named in sizes or () if named < size]
+        return (smaller[-1] if smaller else max(1, size // 2)), max(2, size)
+
+    def _masks(self, real: list[Array]) -> Iterator[Mask]:
+        members = self._candidate.members
+        for index, axis in () if self._engine.traits.shares_statistics else members:
+            array, fill = real[index], self._policy.fills[index]
+            is_binary = len(members) > 1 and ((array == 0) | (array == 1)).all()
+            if axis in fill.axes and (is_binary or self._policy.specs[index].name in self._options.pad):
+                yield Mask(index, axis, _constant(fill, array))
+
+    def _hides(self, mask: Mask, real: list[Array], size: int, bucket: int) -> bool:
+        """Zeros can be harmless by luck, as in a maximum of positive numbers. Behind a mask, anything is."""
+        fills = self._policy.fills
+        negated = [-a if a.dtype.kind == "f" and index != mask.input else a for index, a in enumerate(real)]
+        junk = [
+            Fill(f.axes, np.array(100, a.dtype).tobytes()) if a.dtype.kind == "f" else Fill()
+            for a, f in zip(real, fills, strict=True)
+        ]
+        junk[mask.input] = fills[mask.input]
+        trials = [(real, junk), (negated, fills), (self._resized(real, max(1, size // 2)), fills)]
+        trials = [trial for trial in trials if not mask.hides_a_whole_row(trial[0])]
+        return len(trials) > 1 and all(
+            self._agree(self._run(self._resized(arrays, bucket, filled)), self._run(arrays))
+            for arrays, filled in trials
+        )
+
+    def _rules(
+        self, real: list[Array], size: int, bucket: int, moved: dict[tuple[str, int], tuple[int, int]]
+    ) -> tuple[tuple[str, int, SizeRule], ...] | None:
+        measured = {place: {size: before, bucket: after} for place, (before, after) in moved.items()}
+        for longer in range(size + 1, size + _LONGEST_SCAN):
+            rules = [(name, axis, fit_rule(sizes)) for (name, axis), sizes in measured.items()]
+            fitted = tuple((name, axis, rule) for name, axis, rule in rules if rule and rule.jump <= _LARGEST_JUMP)
+            if all(rule for _, _, rule in rules):
+                return fitted if len(fitted) == len(rules) else None
+            with suppress(EngineError):  # not every size need be valid
+                outputs = self._run(self._resized(real, longer))
+                for (name, axis), sizes in measured.items():
+                    sizes[longer] = outputs[name].shape[axis]
+        return None
+
+
+def _crop(arrays: Sequence[Array], members: Sequence[tuple[int, int]], size: int) -> list[Array]:
+    cropped = list(arrays)
+    for index, axis in members:
+        cropped[index] = cropped[index][(*[slice(None)] * axis, slice(size))]
+    return cropped
+
+
+def _constant(fill: Fill, array: Array) -> object:
+    return np.frombuffer(fill.constant, array.dtype)[0] if fill.constant else 0
+
+
+def _sliced(padded: Array, exact: Array) -> Array:
+    return padded[corner(exact.shape)] if padded.ndim == exact.ndim else padded
+
+
+def _moved(exact: Outputs, padded: Outputs) -> dict[tuple[str, int], tuple[int, int]] | None:
+    """The output axes whose size changed, with both sizes; None if a rank changed."""
+    if any(array.ndim != padded[name].ndim for name, array in exact.items()):
+        return None
+    return {
+        (name, axis): sizes
+        for name, array in exact.items()
+        for axis, sizes in enumerate(zip(array.shape, padded[name].shape, strict=True))
+        if sizes[0] != sizes[1]
+    }

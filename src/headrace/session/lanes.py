@@ -1,0 +1,89 @@
+"""A bucket is one set of input shapes. Its lanes run requests of those shapes side by side."""
+
+import threading
+from contextlib import suppress
+from itertools import count
+from operator import attrgetter
+
+from headrace.device.pool import Lease
+from headrace.device.stream import Event, Stream, no_capture
+from headrace.drivers.protocol import Handle
+from headrace.engines.protocol import Instance
+from headrace.errors import HeadraceError
+from headrace.session.packing import Packing
+from headrace.shapes.layout import Place
+from headrace.shapes.specs import Shape
+
+_turns = count()
+_turn_of = attrgetter("turn")
+
+
+class Lane:
+    """An engine instance on a stream of its own, and its graph and buffers if it has been captured."""
+
+    def __init__(self, instance: Instance) -> None:
+        self.instance: Instance | None = instance
+        self.stream = self.on = instance.stream
+        self.last: Event | None = None
+        """After the latest request, which ran on the stream `on`. None until that request is wholly queued."""
+        self.lock = threading.Lock()
+        self.graph: Handle = None
+        self.buffers: list[Lease] = []
+        self.inputs = self.outputs = self.nbytes = self.turn = 0
+        self.binding: object = None
+
+    def retire(self) -> None:
+        """Wait for the request in flight, then free everything. A request that has picked this lane picks again."""
+        with self.lock:
+            instance, self.instance = self.instance, None
+        if instance is None:
+            return
+        with suppress(HeadraceError):  # the request reports it
+            (self.last or self.on.record()).synchronize()
+        with no_capture, suppress(HeadraceError):
+            graph, self.graph = self.graph, None
+            if graph is not None:
+                self.stream.device.driver.destroy_graph(graph)
+            self.buffers, self.binding = [], None
+            del instance
+            self.stream.device.sweep()
+
+
+class Bucket:
+    def __init__(self, shapes: tuple[Shape, ...] | None) -> None:
+        self.shapes = shapes
+        """None for the bucket that takes any shape, whose lanes are never captured."""
+        self.lanes: tuple[Lane, ...] = ()
+        self.packing: Packing | None = None
+        self.outputs: dict[str, Place] = {}
+        self.uses = 0
+        """Recent requests. It decays."""
+        self.requests = 0
+        self.due = 2
+        """The count of requests from which a build may start."""
+        self.crowding = 0
+        self.setbacks = self.failures = 0
+        """Builds that came to nothing, and those among them that nothing outside spoiled."""
+        self.lane_bytes = 0
+        self.building = False
+        self.reason: str | None = None
+        """Why the last build did not happen or did not serve."""
+        self.device_seconds = self.launch_seconds = 0.0
+
+    def pick(self, given: Stream | None) -> Lane | None:
+        """The first lane if it is free, so that one caller stays on warm memory; else the one that rested longest."""
+        if not (lanes := self.lanes):
+            return None
+        lane = lanes[0]
+        if (last := lane.last) is not None and last.finished:
+            lane.turn = next(_turns)
+            return lane
+        if given is not None:
+            for lane in lanes:
+                if lane.on is given:
+                    return lane
+        lane = min(lanes, key=_turn_of)
+        lane.turn = next(_turns)
+        if (last := lane.last) is None or not last.done():
+            self.crowding += 1
+        return lane

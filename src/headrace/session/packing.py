@@ -1,0 +1,100 @@
+"""Getting a request's inputs, padded, into one block of device memory."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from headrace.device.memory import Memory, last_uses
+from headrace.device.pool import Pools
+from headrace.device.staging import THREADS, gather
+from headrace.device.stream import Stream
+from headrace.device.tensor import Tensor
+from headrace.device.transfer import pinned_lease
+from headrace.shapes.layout import Layout
+from headrace.shapes.padding import Fill, Rows, corner_copies, repeat_copies
+from headrace.shapes.specs import DType, Shape
+
+_DIRECT_FROM = 256 << 10
+"""A smaller pinned input is cheaper to gather than to upload on its own."""
+
+
+def put(copies: Iterable[Rows], target: int, source: int, stream: Stream) -> None:
+    driver = stream.device.driver
+    for to, to_pitch, start, start_pitch, width, rows in copies:
+        if rows == 1:
+            driver.copy(target + to, source + start, width, stream.handle)
+        else:
+            driver.copy_rows(target + to, to_pitch, source + start, start_pitch, width, rows, stream.handle)
+
+
+class Packing:
+    def __init__(self, shapes: Sequence[Shape], dtypes: Sequence[DType], fills: Sequence[Fill]) -> None:
+        layout = Layout(shapes, dtypes)
+        self.places, self.size = layout.places, layout.size
+        self._table, self._fills = layout.table(fills), fills
+        self._large = [index for index, place in enumerate(self.places) if place.nbytes >= _DIRECT_FROM]
+
+    def tensors(self, block: Memory, stream: Stream) -> list[Tensor]:
+        return [Tensor(stream.device, block, place.shape, place.dtype, place.offset) for place in self.places]
+
+    def load(
+        self, values: list[Any], on_device: Sequence[int], waits: bool, target: int, stream: Stream, pools: Pools
+    ) -> list[Memory]:
+        """Queue the copies, and return the memory that they read.
+
+        `on_device` indexes the tensors among the values. If the caller `waits`, pinned arrays are read in place.
+        """
+        direct = on_device
+        if waits and self._large:
+            pinned = [
+                i for i in self._large if (lease := pinned_lease(values[i])) and lease.pool.device is stream.device
+            ]
+            direct = [*on_device, *pinned]
+        if not direct:
+            return [self._stage(values, self.size, target, stream, pools)]
+        held = []
+        if len(direct) < len(values):
+            # This upload spans the places of smaller tensors, so it goes first.
+            arrays = list(values)
+            for index in direct:
+                arrays[index] = None
+            end = max(p.offset + p.nbytes for p, array in zip(self.places, arrays, strict=True) if array is not None)
+            held.append(self._stage(arrays, end, target, stream, pools))
+        for index in direct:
+            held.append(self._copy_in(index, values[index], target, stream, pools))
+        return held
+
+    def _stage(self, arrays: list[Any], size: int, target: int, stream: Stream, pools: Pools) -> Memory:
+        staged = pools.pinned.take(size)
+        staged.uses[stream] = None
+
+        def send(offset: int, size: int) -> None:
+            stream.device.driver.copy(target + offset, staged.address + offset, size, stream.handle)
+            pools.traffic.uploads += 1
+
+        gather(staged.address, arrays, self._table, THREADS, send)
+        return staged
+
+    def _copy_in(self, index: int, value: Any, target: int, stream: Stream, pools: Pools) -> Memory:
+        place, driver = self.places[index], stream.device.driver
+        if isinstance(value, Tensor):
+            memory, source = value.memory, value.address
+            stream.wait(value.ready)
+        else:
+            lease = pinned_lease(value)
+            assert lease is not None
+            memory, source = lease, value.ctypes.data
+            for event in last_uses(memory.uses):
+                stream.wait(event)
+            pools.traffic.uploads += 1
+        memory.uses[stream] = None
+        target += place.offset
+        if value.shape == place.shape:
+            if size := place.nbytes:
+                driver.copy(target, source, size, stream.handle)
+            return memory
+        fill, itemsize = self._fills[index], place.dtype.itemsize
+        if any(value.shape[axis] != place.shape[axis] for axis in fill.axes):
+            driver.fill(target, fill.constant, place.nbytes // itemsize, stream.handle)
+        put(corner_copies(value.shape, place.shape, value.shape, itemsize), target, source, stream)
+        put(repeat_copies(value.shape, place.shape, itemsize, fill.axes), target, target, stream)
+        return memory

@@ -1,0 +1,263 @@
+"""What is built and what is retired, and when."""
+
+import logging
+import threading
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from headrace.device.pool import Pools
+from headrace.device.tensor import Tensor
+from headrace.engines.protocol import Engine
+from headrace.errors import CaptureError, CaptureInterruptedError, HeadraceError
+from headrace.session.budget import Budget
+from headrace.session.build import Build
+from headrace.session.builder import Steps, builder
+from headrace.session.catalog import Catalog
+from headrace.session.evidence import Experiment
+from headrace.session.lanes import Bucket, Lane
+from headrace.session.options import Options
+from headrace.session.packing import Packing
+from headrace.session.policy import Candidate, Policy, Verdict
+from headrace.session.routes import on_host
+from headrace.shapes.padding import pad
+from headrace.shapes.specs import Array, format_bytes
+
+MOST_BUCKETS = 64
+CROWDED = 8
+"""Requests that found every lane busy, before one is added."""
+_MOST_PENDING = 4
+_TRIES = 3
+_SHORT_SECONDS = 1e-3
+_uses = attrgetter("uses")
+log = logging.getLogger("headrace")
+
+
+class Promoter:
+    def __init__(
+        self, engine: Engine, options: Options, policy: Policy, catalog: Catalog, budget: Budget, pools: Pools
+    ) -> None:
+        """`pools` are the builder's own, so that its copies and waits are not counted as the requests'."""
+        self._engine, self._options, self._policy, self._catalog = engine, options, policy, catalog
+        self._budget, self._pools = budget, pools
+        self.obstacle = engine.traits.capture_obstacle if options.graphs else "graphs=False"
+        """Why nothing is captured."""
+        self.any_shape = Bucket(None)
+        self.any_shape.lanes = (Lane(engine.shared),)
+        self.built: set[Bucket] = set()
+        self.builds = self.pending = self._refusals = 0
+        self.closed = self._has_lane = self._warned = self._shrinking = False
+        self._deciding = threading.Lock()
+
+    @property
+    def by_shape(self) -> bool:
+        """Whether shapes get lanes of their own: for a graph, or so that the engine never sees the shape change."""
+        return self.obstacle is None or self._engine.traits.replans
+
+    def add_job(self, steps: Steps) -> None:
+        def counted() -> Steps:
+            try:
+                yield from steps
+            finally:
+                with self._deciding:
+                    self.pending -= 1
+
+        with self._deciding:
+            if not self.closed:
+                self.pending += 1
+                builder.add(self, counted())
+
+    def test(self, candidate: Candidate, values: list[Any]) -> None:
+        with self._deciding:
+            if candidate.testing:
+                return
+            candidate.testing = True
+        self.add_job(self._test(candidate, snapshot(values)))
+
+    def _test(self, candidate: Candidate, sample: list[Any]) -> Steps:
+        try:
+            arrays = [on_host(value) for value in sample]
+            candidate.verdict = Experiment(self._engine, self._policy, self._options, candidate, arrays).judge()
+        except HeadraceError as error:  # the request may have been a bad one
+            candidate.trials += 1
+            if candidate.trials >= _TRIES:
+                candidate.verdict = Verdict(False, f"its experiment could not run ({error})")
+        finally:
+            candidate.testing = False
+            self._catalog.forget_plans()
+        if candidate.named and candidate.verdict and not candidate.verdict.pads:
+            fix = "" if self._options.lossy else " lossy=True pads it all the same."
+            log.warning(
+                "%s is not padded and runs at exact sizes: %s.%s", candidate.label, candidate.verdict.reason, fix
+            )
+        yield None
+
+    def consider(self, bucket: Bucket, values: list[Any]) -> None:
+        """After a request that found no lane."""
+        if bucket.uses >= 2 and bucket.requests >= bucket.due and not bucket.building:
+            waiting = self.pending >= _MOST_PENDING or self._policy.testing
+            if not waiting and self._options.graphs != "warmup" and self._admits(bucket):
+                self.promote(bucket, values)
+
+    def _admits(self, bucket: Bucket) -> bool:
+        """A newcomer must be clearly busier than what it displaces, or equal shapes would take turns forever."""
+        built = list(self.built)
+        size = bucket.lane_bytes or self._budget.lane_bytes // max(1, sum(len(other.lanes) for other in built))
+        has_room = (
+            len(built) + self.pending < MOST_BUCKETS and size * (1 + self.pending) <= self._budget.room_for_lanes()
+        )
+        if has_room or (built and not self.pending and _displaces(bucket, min(built, key=_uses))):
+            return True
+        if not self.pending:
+            full = len(built) >= MOST_BUCKETS
+            bucket.reason = f"the {MOST_BUCKETS} buckets kept are as busy" if full else self._no_room(size)
+            bucket.due = bucket.requests + 4
+        return False
+
+    def _no_room(self, size: int) -> str:
+        return f"{self._budget.name} leaves no room for its {format_bytes(size)}"
+
+    def widen(self, bucket: Bucket, values: list[Any]) -> None:
+        """After a crowded moment. Short graphs leave most of a GPU idle; long ones only need their copies hidden."""
+        bucket.crowding = 0
+        most = 4 if not bucket.device_seconds else 8 if bucket.device_seconds < _SHORT_SECONDS else 3
+        traits, options = self._engine.traits, self._options
+        if bucket.shapes is None and (self.by_shape or traits.is_random):
+            return
+        if len(bucket.lanes) < (options.lanes or most) and options.graphs != "warmup":
+            fits = bucket.lane_bytes <= self._budget.room_for_lanes()
+            if fits and bucket.requests >= bucket.due and not self.pending:
+                self.promote(bucket, values)
+
+    def promote(self, bucket: Bucket, values: list[Any]) -> None:
+        with self._deciding:
+            if bucket.building:
+                return
+            bucket.building = True
+        self.add_job(self._build(bucket, snapshot(values), len(bucket.lanes) + 1))
+
+    def _build(self, bucket: Bucket, sample: list[Any], lanes: int) -> Steps:
+        try:
+            arrays = self._padded(bucket, [on_host(value) for value in sample])
+            packing = Packing([a.shape for a in arrays], [a.dtype for a in arrays], self._policy.fills)
+            while len(bucket.lanes) < max(lanes, self._options.lanes or 1):
+                build = Build(self._engine, self._pools, bucket, packing, arrays)
+                captures = self.obstacle is None and bucket.shapes is not None
+                lane = yield from build.steps(captures=captures, is_first=not self._has_lane)
+                if not self._publish(bucket, lane, packing, build):
+                    break
+        except HeadraceError as error:
+            self._note_failure(bucket, error)
+        finally:
+            bucket.building = False
+            build = None  # type: ignore[assignment]
+            self._trim()
+
+    def _trim(self) -> None:
+        try:
+            self._pools.pinned.trim(wait=True)
+            self._pools.device.trim(wait=True)
+        except HeadraceError as error:
+            log.debug("Memory was not given back after a build: %s", error)
+
+    def _padded(self, bucket: Bucket, arrays: list[Array]) -> list[Array]:
+        if bucket.shapes is None:
+            return arrays
+        return [
+            pad(array, shape, fill.axes, np.frombuffer(fill.constant, array.dtype)[0] if fill.axes else 0)
+            for array, shape, fill in zip(arrays, bucket.shapes, self._policy.fills, strict=True)
+        ]
+
+    def _publish(self, bucket: Bucket, lane: Lane, packing: Packing, build: Build) -> bool:
+        self._has_lane, bucket.lane_bytes = True, lane.nbytes
+        shapes = {name: array.shape for name, array in build.expected.items()}
+        if bucket.shapes is not None and (name := self._policy.misfit(bucket.shapes, shapes)):
+            lane.retire()
+            raise HeadraceError(f"output {name!r} does not have the size that slicing expects")
+        is_new = not bucket.lanes
+        if not self._make_room(lane.nbytes, is_new, lambda other: is_new and other.uses < bucket.uses):
+            lane.retire()
+            bucket.reason, bucket.due = self._no_room(lane.nbytes), 2 * bucket.requests + 8
+            bucket.lane_bytes //= 2  # the first build's count includes libraries that load only once
+            return False
+        self._budget.lane_bytes += lane.nbytes
+        bucket.packing, bucket.reason, bucket.crowding = packing, None, 0
+        bucket.lanes = (*bucket.lanes, lane)
+        if is_new and bucket.shapes is not None:
+            self.built.add(bucket)
+            self.builds += 1
+            if self._catalog.buckets.setdefault(bucket.shapes, bucket) is not bucket or not self._catalog.pays(
+                bucket, 0.5
+            ):
+                self._catalog.forget_plans()
+        return True
+
+    def _make_room(self, size: int, for_a_bucket: bool, may_go: Callable[[Bucket], bool]) -> bool:
+        victims, room = [], self._budget.room_for_lanes()
+        for victim in sorted(filter(may_go, self.built), key=_uses):
+            if size > room or len(self.built) - len(victims) + for_a_bucket > MOST_BUCKETS:
+                victims.append(victim)
+                room += sum(lane.nbytes for lane in victim.lanes)
+        fits = size <= room and len(self.built) - len(victims) + for_a_bucket <= MOST_BUCKETS
+        for victim in victims if fits or not size else ():
+            self._retire(victim, "it was retired to make room")
+        return fits
+
+    def _retire(self, bucket: Bucket, reason: str | None) -> None:
+        lanes, bucket.lanes, bucket.reason = bucket.lanes, (), reason
+        bucket.due = bucket.requests + 8
+        self.built.discard(bucket)
+        for lane in lanes:
+            lane.retire()
+            self._budget.lane_bytes -= lane.nbytes
+
+    def keep_within_limit(self) -> None:
+        """Large requests can take a pool past its share."""
+
+        def shrink() -> Steps:
+            self._shrinking = False
+            self._make_room(0, False, lambda _: True)
+            self._trim()
+            yield None
+
+        if self.built and not self._shrinking and self._budget.room_for_lanes() < 0:
+            self._shrinking = True
+            self.add_job(shrink())
+
+    def _note_failure(self, bucket: Bucket, error: HeadraceError) -> None:
+        bucket.reason = f"its build failed: {error}"
+        bucket.setbacks += 1
+        bucket.due = bucket.requests + 2**bucket.setbacks
+        log.debug("A build failed.", exc_info=error)
+        if isinstance(error, CaptureInterruptedError):
+            if not self._warned:
+                log.warning(
+                    "Another thread's device-wide wait spoiled a capture, and probably failed itself. The build will "
+                    'be tried again. With graphs="warmup", captures happen only inside warmup().'
+                )
+            self._warned = True
+            return
+        bucket.failures += 1
+        self._refusals += isinstance(error, CaptureError)
+        if self._refusals >= _TRIES and not self.builds:
+            self.obstacle = self.obstacle or str(error)
+        self._catalog.forget_plans()
+
+    def close(self) -> None:
+        with self._deciding:
+            self.closed = True
+        builder.forget(self)
+        self.pending = 0
+        for bucket in [*self.built, self.any_shape]:
+            self._retire(bucket, None)
+
+
+def _displaces(bucket: Bucket, victim: Bucket) -> bool:
+    return bucket.uses >= 2 * victim.uses + 8
+
+
+def snapshot(values: list[Any]) -> list[Any]:
+    """The caller may overwrite its arrays as soon as we return. A tensor is read later, once."""
+    return [value if isinstance(value, Tensor) else value.copy() for value in values]

@@ -1,0 +1,142 @@
+"""Getting outputs, without their padding, from the engine's memory to the caller."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.device import staging
+from headrace.device.device import LEASE_FROM
+from headrace.device.host import host_array
+from headrace.device.memory import Memory
+from headrace.device.pool import Lease, Pools
+from headrace.device.stream import Event, Stream
+from headrace.device.tensor import Tensor
+from headrace.session.futures import Results
+from headrace.session.intake import Want
+from headrace.session.packing import put
+from headrace.shapes.layout import Layout, Place
+from headrace.shapes.padding import Rows, corner_copies
+from headrace.shapes.specs import Array, DType, Shape
+
+_LARGEST_GAP = 64 << 10
+"""Downloading this much that nobody wants takes less time than one more copy."""
+
+
+class Output(NamedTuple):
+    name: str
+    place: Place
+    shape: Shape
+    """Without the padding."""
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.place.dtype.itemsize
+
+    def copies(self, target: int = 0) -> list[Rows]:
+        copies = corner_copies(self.shape, self.shape, self.place.shape, self.place.dtype.itemsize)
+        return [rows._replace(target=rows.target + target, source=rows.source + self.place.offset) for rows in copies]
+
+
+class Parcel(NamedTuple):
+    """One download. What is scattered is first packed on the device."""
+
+    size: int
+    packing: list[Rows]
+    download: list[Rows]
+    items: list[tuple[str, Shape, DType, int]]
+
+
+def _parcel(outputs: Sequence[Output], one_block: bool) -> Parcel:
+    copies = [output.copies() for output in outputs]
+    size = sum(output.nbytes for output in outputs)
+    if len(outputs) == 1 and len(copies[0]) == 1:
+        return Parcel(size, [], copies[0], [(outputs[0].name, outputs[0].shape, outputs[0].place.dtype, 0)])
+    start = min(output.place.offset for output in outputs)
+    span = max(output.place.offset + output.nbytes for output in outputs) - start
+    if one_block and span <= size + _LARGEST_GAP and all(len(c) == 1 and c[0].rows == 1 for c in copies):
+        offsets, packing = [output.place.offset - start for output in outputs], []
+    else:
+        layout = Layout([output.shape for output in outputs], [output.place.dtype for output in outputs])
+        start, span, offsets = 0, layout.size, [place.offset for place in layout.places]
+        packing = [rows for output, offset in zip(outputs, offsets, strict=True) for rows in output.copies(offset)]
+    items = [(o.name, o.shape, o.place.dtype, offset) for o, offset in zip(outputs, offsets, strict=True)]
+    return Parcel(span, packing, [Rows(0, span, start, span, span, 1)], items)
+
+
+class Readout:
+    """The copies for one set of shapes and wanted outputs. Offsets are from one block's start, or else addresses."""
+
+    def __init__(self, outputs: Mapping[str, Output], want: Want, one_block: bool) -> None:
+        self.want = want
+        on_host = [outputs[name] for name in want.host]
+        small = [output for output in on_host if 0 < output.nbytes < LEASE_FROM]
+        self.small = _parcel(small, one_block) if small else None
+        self.large = [_parcel([output], one_block) for output in on_host if output.nbytes >= LEASE_FROM]
+        self.empty = [output for output in on_host if not output.nbytes]
+        self.parcels = [*filter(None, [self.small]), *self.large]
+        self.on_device = [(outputs[name], outputs[name].nbytes, outputs[name].copies()) for name in want.device]
+        self.nbytes = sum(outputs[name].nbytes for name in want.names)
+
+    def start(self, base: int, held: list[Memory], stream: Stream, pools: Pools) -> "Flight":
+        """Queue the copies, then the request's one event, which also becomes the last use of all that is `held`."""
+        landings, tensors = [], {}
+        for parcel in self.parcels:
+            source = base
+            if parcel.packing:
+                held.append(scratch := pools.device.take(parcel.size, stream))
+                put(parcel.packing, source := scratch.address, base, stream)
+            landings.append(landing := pools.pinned.take(parcel.size, stream))
+            held.append(landing)
+            put(parcel.download, landing.address, source, stream)
+            pools.traffic.downloads += 1
+        for output, size, copies in self.on_device:
+            held.append(block := pools.device.take(size, stream))
+            put(copies, block.address, base, stream)
+            tensors[output.name] = Tensor(stream.device, block, output.shape, output.place.dtype)
+        done = Event(stream.device, stream)
+        for memory in held:
+            memory.uses[stream] = done
+        for tensor in tensors.values():
+            tensor.ready = done
+        return Flight(self, done, tensors, landings, held, pools)
+
+
+class Flight:
+    """A request on the device. Its tensors can be used at once, in stream order; its arrays come with `finish`."""
+
+    __slots__ = ("_held", "_landings", "_pools", "_readout", "done", "nbytes", "tensors", "waits")
+
+    def __init__(
+        self, readout: Readout, done: Event, tensors: Results, landings: list[Lease], held: list[Memory], pools: Pools
+    ) -> None:
+        self.done, self.tensors, self.nbytes, self.waits = done, tensors, readout.nbytes, True
+        self._readout, self._landings, self._held, self._pools = readout, landings, held, pools
+
+    def finish(self) -> Results:
+        if self.waits:
+            self._pools.wait(self.done)
+        results = self.arrays() if self._readout.want.host else self.tensors
+        names = self._readout.want.names
+        return results if len(names) == 1 else {name: results[name] for name in names}
+
+    def arrays(self) -> Results:
+        """The outputs wanted on the host. Call it once, after `done`."""
+        readout, results = self._readout, {}
+        for parcel, landing in zip(readout.parcels, self._landings, strict=True):
+            for name, shape, dtype, offset in parcel.items:
+                if parcel is readout.small:
+                    results[name] = np.ndarray(shape, dtype, landing.block.view, offset).copy()
+                else:
+                    results[name] = self._hand_over(landing, shape, dtype)
+        for output in readout.empty:
+            results[output.name] = np.empty(output.shape, output.place.dtype)
+        return results
+
+    def _hand_over(self, landing: Lease, shape: Shape, dtype: DType) -> Array:
+        if self._pools.may_lease(0):
+            return host_array(landing.address, shape, dtype, landing)
+        array = np.empty(shape, dtype)
+        staging.copy(array.ctypes.data, landing.address, array.nbytes, staging.THREADS, None)
+        return array

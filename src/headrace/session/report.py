@@ -1,0 +1,85 @@
+"""A session's routes and their reasons, in words."""
+
+from collections.abc import Iterator, Sequence
+
+from headrace.session.lanes import Bucket
+from headrace.session.router import Router
+from headrace.shapes.specs import Shape, format_bytes, format_shape
+
+_MOST_LINES = 80
+
+
+def explain(router: Router) -> str:
+    device, counts = router.device, router.counts
+    lines = [f"{_count(counts.requests, 'request')} on {device.name} ({device.description})."]
+    lines += _model_lines(router)
+    buckets = sorted(router.catalog.buckets.values(), key=lambda bucket: (not bucket.lanes, -bucket.requests))
+    buckets = [bucket for bucket in buckets if bucket.lanes or bucket.requests or bucket.reason]
+    for bucket in buckets[:_MOST_LINES]:
+        shapes = _shapes(router.intake.names, bucket.shapes or ())
+        lines.append(f"  {shapes}: {_count(bucket.requests, 'request')}; {_route(router, bucket)}.")
+    if len(buckets) > _MOST_LINES:
+        lines.append(f"  and {len(buckets) - _MOST_LINES:,} rarer shapes.")
+    return "\n".join(lines)
+
+
+def _model_lines(router: Router) -> Iterator[str]:
+    if router.overridden is not None:
+        yield f"Requests that give the optional input {router.overridden!r} take the engine's own call."
+    if router.plain_reason is not None:
+        yield f"Requests take the engine's own call: {router.plain_reason}."
+        return
+    if router.promoter.obstacle is not None:
+        yield f"No graph is captured: {router.promoter.obstacle}."
+    for candidate in router.policy.candidates:
+        verdict = candidate.verdict
+        if not router.promoter.by_shape:
+            yield f"{candidate.label} is not padded: without graphs, padding would save nothing."
+        elif verdict is None:
+            awaited = "a request" if candidate.named else "a second size"
+            yield f"{candidate.label} is not padded yet: its experiment {'is running' if candidate.testing else 'awaits ' + awaited}."
+        elif verdict.pads:
+            sizes = ", ".join(map(str, candidate.sizes)) if candidate.sizes else "1, 2, 3, 4, 6, 8, 12 and so on"
+            yield f"{candidate.label} is padded to {sizes}: {verdict.reason}."
+        else:
+            yield f"{candidate.label} is not padded: {verdict.reason}."
+    if router.counts.cpu_runs:
+        seconds = router.cold.new_shape_seconds
+        cost = "may make the engine plan again" if seconds is None else f"took {seconds * 1e3:,.0f} ms"
+        yield f"{_count(router.counts.cpu_runs, 'cold request')} ran on the CPU: a new shape on the device {cost}."
+
+
+def _route(router: Router, bucket: Bucket) -> str:
+    promoter = router.promoter
+    if router.plain_reason is not None:
+        return "plain"
+    if lanes := bucket.lanes:
+        size = f"{_count(len(lanes), 'lane')} in {format_bytes(sum(lane.nbytes for lane in lanes))}"
+        if promoter.obstacle is not None:
+            return f"eager, on {size}, so that the engine sees no change of shape"
+        return f"replay, on {size}; compute takes {bucket.device_seconds * 1e6:,.0f} µs"
+    if not promoter.by_shape:
+        return "eager"
+    if bucket.building:
+        return "cold, and being built"
+    if bucket.reason is not None:
+        return f"cold, because {bucket.reason}"
+    if router.options.graphs == "warmup":
+        return 'cold, because graphs="warmup" and warmup() was not given it'
+    return "cold, because it has not repeated" if bucket.uses < 2 else "cold, and next in line to be built"
+
+
+def _shapes(names: Sequence[str], shapes: Sequence[Shape]) -> str:
+    """Inputs of one shape are named once."""
+    by_shape: dict[Shape, list[str]] = {}
+    for name, shape in zip(names, shapes, strict=True):
+        by_shape.setdefault(shape, []).append(name)
+    parts = [
+        f"{first!r}{f' and {len(others)} more' if others else ''} {format_shape(shape)}"
+        for shape, (first, *others) in by_shape.items()
+    ]
+    return ", ".join(parts[:4] + ["..."] * (len(parts) > 4)) or "no inputs"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,290 @@
+"""The route of each request."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from headrace.device.device import PINNED_LIMIT, Device
+from headrace.device.pool import Pools
+from headrace.device.staging import inspect
+from headrace.device.stream import Stream, no_capture
+from headrace.device.tensor import Tensor
+from headrace.engines import open_engine
+from headrace.errors import ClosedError, DeviceError, EngineError, HeadraceError
+from headrace.session import routes
+from headrace.session.budget import Budget
+from headrace.session.builder import Steps
+from headrace.session.catalog import Catalog
+from headrace.session.cold import ColdChoice
+from headrace.session.futures import Chore, Pending, Results
+from headrace.session.intake import Intake, Want
+from headrace.session.lanes import Bucket
+from headrace.session.options import Options
+from headrace.session.packing import Packing
+from headrace.session.plan import Plan, Split
+from headrace.session.policy import Policy
+from headrace.session.promoter import CROWDED, Promoter, snapshot
+from headrace.session.readout import Flight
+
+_AGING_MASK = 4096 - 1
+_PIECES_AHEAD = 4
+_NO_GAIN = "on the CPU there are no copies or launches to save"
+
+
+@dataclass(slots=True)
+class Counts:
+    requests: int = 0
+    replays: int = 0
+    eager_runs: int = 0
+    cold_runs: int = 0
+    plain_runs: int = 0
+    cpu_runs: int = 0
+    padded: int = 0
+
+
+class Router:
+    def __init__(self, model: Any, device: Device, options: Options, engine: str, settings: Mapping[str, Any]) -> None:
+        self.device, self.options, self.counts = device, options, Counts()
+        is_host = device.driver.is_host
+        self.is_direct = is_host and not options.named and options.graphs in ("auto", False)
+        building = Pools(device, 1 << 62, PINNED_LIMIT)
+        self.engine = open_engine(engine, model, device, building, settings, instances=not self.is_direct)
+        try:
+            self.traits = traits = self.engine.traits
+            self.budget = Budget(device, options.memory_limit, traits.weight_bytes, building)
+            self.policy = Policy(traits, options)
+        except BaseException:
+            self.engine.close()
+            raise
+        self.pools = self.budget.pools
+        self.intake = Intake(traits, device, self.budget.largest_request, self.budget.name)
+        self.catalog = Catalog(self.policy, pads_at_any_cost=is_host or traits.replans or not options.auto)
+        self.promoter = Promoter(self.engine, options, self.policy, self.catalog, self.budget, building)
+        if self.is_direct:
+            self.promoter.obstacle = _NO_GAIN
+        self.cold = ColdChoice(options.cold == "auto" and not (is_host or traits.is_random), traits.replans)
+        self.plain_reason = traits.plain_reason or (_NO_GAIN if self.is_direct else None)
+        self.overridden: str | None = None
+        self._names, self._dtypes = self.intake.names, self.intake.dtypes
+
+    def start(self, feed: Any, want: Want, given: Stream | None, waits: bool) -> Pending:
+        """Host inputs have been read on return, unless the caller `waits`, which means that it finishes at once."""
+        if (seen := inspect(feed, self._names, self._dtypes)) is not None:
+            key, values = seen
+            plan = self.catalog.plans.get(key) or self.plan(key, values)
+            self.counts.requests += 1
+            return self._route(plan, values, (), want, given, waits)
+        on_device: Sequence[int]
+        producers: list[Stream] = []
+        if (tensors := self.intake.own_tensors(feed)) is not None:
+            values, on_device = tensors, range(len(tensors))
+        else:
+            converted, producers = self.intake.convert(feed, given)
+            if self.needs_plain(converted):
+                self.counts.requests += 1
+                return self._plain(converted, want, given, waits)
+            values = [converted[name] for name in self._names]
+            on_device = [index for index, value in enumerate(values) if isinstance(value, Tensor)]
+        plan = self.plan_for(values)
+        self.counts.requests += 1
+        pending = self._route(plan, values, on_device, want, given, waits)
+        for producer in producers:
+            producer.wait(pending.done)
+        return pending
+
+    def needs_plain(self, converted: Mapping[str, Any]) -> bool:
+        if len(converted) > len(self._names):
+            self.overridden = next(name for name in converted if name not in self._names)
+            return True
+        return self.traits.plain_reason is not None
+
+    def plan_for(self, values: list[Any]) -> Plan:
+        key = tuple([value.shape for value in values])
+        return self.catalog.plans.get(key) or self.plan(key, values)
+
+    def plan(self, key: Hashable, values: list[Any]) -> Plan:
+        shapes = tuple(value.shape for value in values)
+        nbytes = self.intake.check(self.intake.required, shapes)
+        pads = self.plain_reason is None and self.promoter.by_shape
+        for candidate in self.policy.to_test(shapes) if pads else ():
+            self.promoter.test(candidate, values)
+        return self.catalog.plan(key, shapes, nbytes, pads)
+
+    def _route(
+        self, plan: Plan, values: list[Any], on_device: Sequence[int], want: Want, given: Stream | None, waits: bool
+    ) -> Pending:
+        for mask in plan.masks:
+            if mask.hides_a_whole_row(values):
+                plan = self.catalog.exact(plan.shapes, plan.nbytes)
+        bucket, counts = plan.bucket, self.counts
+        if self.promoter.obstacle is not None or plan.split is not None:
+            return self._slow_route(plan, values, on_device, want, given, waits)
+        lane = bucket.pick(given)
+        flight = lane and routes.replay(lane, plan, values, on_device, want, given, waits, self.pools)
+        if flight is None:
+            return self._slow_route(plan, values, on_device, want, given, waits)
+        # The device is at work by now, so what follows costs no latency.
+        counts.replays += 1
+        counts.padded += plan.padded
+        self._note(bucket)
+        if bucket.crowding >= CROWDED:
+            self.promoter.widen(bucket, values)
+        if given is not None and not want.host:
+            flight.waits = False
+        return flight
+
+    def _note(self, bucket: Bucket) -> None:
+        bucket.uses += 1
+        bucket.requests += 1
+        if not self.counts.requests & _AGING_MASK:
+            self.catalog.age()
+            self.promoter.keep_within_limit()
+
+    def _slow_route(
+        self, plan: Plan, values: list[Any], on_device: Sequence[int], want: Want, given: Stream | None, waits: bool
+    ) -> Pending:
+        host_to_host = not on_device and not want.device and given is None
+        if self.traits.plain_reason is not None or (self.is_direct and host_to_host):
+            self._note(plan.bucket)
+            return self._plain(dict(zip(self._names, values, strict=True)), want, given, waits)
+        if not waits and not on_device and given is None:
+            copies = snapshot(values)
+            return Chore(lambda: self._route(plan, copies, (), want, None, True).finish(), plan.nbytes)
+        if (split := plan.split) is not None:
+            if host_to_host:
+                return Chore(lambda: self._in_pieces(split, values, want), plan.nbytes)
+            return self._route(self.catalog.exact(plan.shapes, plan.nbytes), values, on_device, want, given, waits)
+        bucket, promoter = plan.bucket, self.promoter
+        self._note(bucket)
+        pending: Pending | None = None
+        try:
+            if (lane := bucket.pick(given)) is not None and lane.graph is None and bucket.packing is not None:
+                packing, cuts = bucket.packing, plan.cuts
+                pending = routes.eager(
+                    lane, packing, cuts, values, on_device, want, given, waits, self.pools, self.traits
+                )
+            if pending is not None:
+                self.counts.padded += plan.padded
+            elif host_to_host and self.cold.prefers_cpu(plan):
+                pending = self._on_cpu(plan, values, want)
+            if pending is None:
+                bucket = promoter.any_shape
+                pending = self._at_exact_shape(plan, values, on_device, want, given, waits)
+        except EngineError as error:
+            self._blame_inputs(dict(zip(self._names, values, strict=True)), error)
+            raise
+        if bucket.crowding >= CROWDED and not self.is_direct:
+            promoter.widen(bucket, values)
+        if promoter.by_shape and not plan.bucket.lanes:
+            promoter.consider(plan.bucket, values)
+        if promoter.obstacle is None or (promoter.by_shape and lane is None):
+            self.counts.cold_runs += 1
+        else:
+            self.counts.eager_runs += 1
+        promoter.keep_within_limit()
+        if isinstance(pending, Flight) and given is not None and not want.host:
+            pending.waits = False
+        return pending
+
+    def _at_exact_shape(
+        self, plan: Plan, values: list[Any], on_device: Sequence[int], want: Want, given: Stream | None, waits: bool
+    ) -> Flight:
+        packing = plan.packing = plan.packing or Packing(plan.shapes, self._dtypes, self.policy.fills)
+        bucket = self.promoter.any_shape
+        bucket.requests += 1
+        while (lane := bucket.pick(given)) is not None:
+            started = perf_counter()
+            flight = routes.eager(lane, packing, {}, values, on_device, want, given, waits, self.pools, self.traits)
+            if flight is not None:
+                self.cold.ran_on_device(plan, perf_counter() - started)
+                return flight
+        raise ClosedError("the session is closed")
+
+    def _on_cpu(self, plan: Plan, values: list[Any], want: Want) -> Chore | None:
+        feed, started = dict(zip(self._names, values, strict=True)), perf_counter()
+        try:
+            results = dict(zip(want.names, self.engine.run_on_cpu(feed, want.names), strict=True))
+        except EngineError:
+            self.cold.allowed = self.counts.cpu_runs > 0  # otherwise the model, not the request, is likely at fault
+            return None
+        self.cold.ran_on_cpu(plan, perf_counter() - started)
+        self.counts.cpu_runs += 1
+        if self.cold.wants_probe(plan) and not self.promoter.pending and self.options.graphs != "warmup":
+            self.cold.probing = True
+            self.promoter.add_job(self._probe(plan, {name: array.copy() for name, array in feed.items()}, want))
+        return Chore(lambda: results, 0)
+
+    def _probe(self, plan: Plan, feed: Mapping[str, Any], want: Want) -> Steps:
+        try:
+            started = perf_counter()
+            self.engine.run(feed, want.names)
+            self.cold.ran_on_device(plan, perf_counter() - started)
+        except HeadraceError:
+            self.cold.allowed = False  # the device's own error should reach the caller
+        finally:
+            self.cold.probing = False
+        yield None
+
+    def _in_pieces(self, split: Split, values: list[Any], want: Want) -> Results:
+        flying: deque[Pending] = deque()
+        pieces = []
+        for start in range(0, split.size, split.piece):
+            piece = split.cut(values, start)
+            flying.append(self._route(self.plan_for(piece), piece, (), want, None, True))
+            if len(flying) > _PIECES_AHEAD:
+                pieces.append(flying.popleft().finish())
+        pieces += [pending.finish() for pending in flying]
+        return {
+            name: np.concatenate([piece[name] for piece in pieces], split.outputs[name])
+            if name in split.outputs
+            else pieces[0][name]
+            for name in want.names
+        }
+
+    def _plain(self, feed: dict[str, Any], want: Want, given: Stream | None, waits: bool) -> Chore:
+        self.counts.plain_runs += 1
+        if not waits or not self.is_direct or Tensor in map(type, feed.values()):
+            feed = {name: _own_copy(value, waits) for name, value in feed.items()}
+
+        def run() -> Results:
+            results = self.run_plain(feed, want)
+            for name in want.device:
+                results[name] = tensor = self.device.upload(results[name], given)
+                if given is None and tensor.ready is not None:
+                    self.pools.wait(tensor.ready)
+            return results
+
+        if given is None:
+            return Chore(run, 0 if waits else sum(getattr(value, "nbytes", 0) for value in feed.values()))
+        results = run()  # the uploads must be on the caller's stream before what it queues next
+        return Chore(lambda: results, 0)
+
+    def run_plain(self, feed: Mapping[str, Any], want: Want) -> Results:
+        try:
+            return dict(zip(want.names, self.engine.run(feed, want.names), strict=True))
+        except EngineError as error:
+            self._blame_inputs(feed, error)
+            raise
+
+    def _blame_inputs(self, feed: Mapping[str, Any], error: EngineError) -> None:
+        shapes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray | Tensor)}
+        if (disagreement := self.intake.disagreement(shapes)) is not None:
+            raise disagreement from error
+
+    def close(self) -> None:
+        self.promoter.close()
+        steps: list[Callable[[], None]] = [self.engine.close, self.budget.close, self.device.sweep]
+        for step in steps:
+            with no_capture, suppress(DeviceError):  # after a fatal error nothing can be freed
+                step()
+        self.catalog.forget_plans()
+
+
+def _own_copy(value: Any, waits: bool) -> Any:
+    return value.numpy() if isinstance(value, Tensor) else value if waits else deepcopy(value)

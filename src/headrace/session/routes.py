@@ -1,0 +1,86 @@
+"""The two ways to run a request on a lane. Each returns None if the lane was retired meanwhile."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from headrace.device.pool import Pools
+from headrace.device.stream import Stream
+from headrace.device.tensor import Tensor
+from headrace.engines.protocol import Traits
+from headrace.session.intake import Want
+from headrace.session.lanes import Lane
+from headrace.session.packing import Packing
+from headrace.session.plan import Cuts, Plan, cut
+from headrace.session.readout import Flight, Readout
+from headrace.shapes.layout import Place
+
+
+def replay(
+    lane: Lane,
+    plan: Plan,
+    values: list[Any],
+    on_device: Sequence[int],
+    want: Want,
+    given: Stream | None,
+    waits: bool,
+    pools: Pools,
+) -> Flight | None:
+    """The graph holds only the compute, so it runs on whichever stream the request is on."""
+    stream, packing = given or lane.stream, plan.bucket.packing
+    with lane.lock:
+        if lane.instance is None or packing is None:
+            return None
+        if lane.on is not stream:
+            stream.wait(lane.last or lane.on.record())
+        lane.on, lane.last = stream, None
+        held = packing.load(values, on_device, waits, lane.inputs, stream, pools)
+        stream.device.driver.launch(lane.graph, stream.handle)
+        flight = (plan.readouts.get(want) or plan.readout(want)).start(lane.outputs, held, stream, pools)
+        lane.last = flight.done
+    return flight
+
+
+def eager(
+    lane: Lane,
+    packing: Packing,
+    cuts: Cuts,
+    values: list[Any],
+    on_device: Sequence[int],
+    want: Want,
+    given: Stream | None,
+    waits: bool,
+    pools: Pools,
+    traits: Traits,
+) -> Flight | None:
+    stream = lane.stream
+    with lane.lock:
+        if (instance := lane.instance) is None:
+            return None
+        lane.last = None
+        if given is not None:
+            stream.wait(given.record())
+        block = pools.device.take(packing.size, stream)
+        held = [block, *packing.load(values, on_device, waits, block.address, stream, pools)]
+        results = instance.run(engine_inputs(traits, packing.tensors(block, stream), values), want.names)
+        places = {}
+        for name, result in zip(want.names, results, strict=True):
+            result.memory.uses[stream] = None
+            held.append(result.memory)
+            places[name] = Place(result.address, result.shape, result.dtype)
+        flight = Readout(cut(places, cuts), want, one_block=False).start(0, held, stream, pools)
+        lane.last = flight.done
+    if given is not None:
+        given.wait(flight.done)
+    return flight
+
+
+def engine_inputs(traits: Traits, tensors: list[Tensor], values: list[Any]) -> dict[str, Any]:
+    names = [spec.name for spec in traits.inputs if spec.required]
+    inputs: dict[str, Any] = dict(zip(names, tensors, strict=True))
+    for name in traits.host_inputs.intersection(names):
+        inputs[name] = on_host(values[names.index(name)])
+    return inputs
+
+
+def on_host(value: Any) -> Any:
+    return value.numpy() if isinstance(value, Tensor) else value

@@ -1,0 +1,150 @@
+"""The three ways to call a session or a pipeline, and the end of its life."""
+
+import atexit
+import os
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, Self
+
+from headrace.device.device import FORKED, Device
+from headrace.device.stream import Stream, as_stream
+from headrace.errors import ClosedError, InputError
+from headrace.session.builder import Steps, builder
+from headrace.session.futures import Dispatcher, Future, Pending, Results
+from headrace.session.intake import Want, choose_outputs
+
+Feed = Mapping[str, Any]
+Outputs = Iterable[str] | None
+To = Literal["host", "device"]
+_PER_THREAD_STREAM = 2
+
+
+class Ending:
+    """What must be shut down, once: by `close`, on the builder's thread if the owner is dropped, or at exit."""
+
+    def __init__(self, *steps: Callable[[], None]) -> None:
+        self.reason: str | None = None
+        self._steps, self._lock = list(steps), threading.RLock()
+        _endings.add(self)
+
+    def __call__(self) -> None:
+        if self.reason != FORKED:
+            self.reason = "the session is closed"
+            with self._lock:
+                while self._steps:
+                    self._steps[0]()
+                    del self._steps[:1]
+
+    def later(self) -> None:
+        def steps() -> Steps:
+            self()
+            yield None
+
+        if self._steps:
+            builder.add(None, steps(), first=True)
+
+
+_endings: weakref.WeakSet[Ending] = weakref.WeakSet()
+
+
+@atexit.register
+def _end_all() -> None:
+    for ending in list(_endings):
+        ending()
+
+
+def _after_fork() -> None:
+    for ending in _endings:
+        ending.reason = FORKED
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class Runner(ABC):
+    device: Device
+
+    def __init__(self, device: Device, outputs: Iterable[str], most_bytes: int, *ends: Callable[[], None]) -> None:
+        self.device, self._outputs = device, tuple(outputs)
+        self._everything = choose_outputs(self._outputs, None, "host")
+        self._wants: dict[object, Want] = {}
+        self._streams: dict[int, Stream] = {}
+        self._dispatcher = Dispatcher(most_bytes)
+        self._ending = Ending(self._dispatcher.close, *ends)
+        weakref.finalize(self, self._ending.later).atexit = False
+
+    @abstractmethod
+    def _start(self, feed: Feed, want: Want, stream: Stream | None, waits: bool) -> Pending: ...
+
+    def run(self, feed: Feed, outputs: Outputs = None, *, to: To = "host", stream: Any = None) -> Results:
+        """Run one request, and return the outputs by name: arrays, or with `to="device"` tensors.
+
+        With `stream`, the request is ordered after the work on it and before what follows, and tensors are returned
+        without waiting.
+        """
+        if builder.offer or self._ending.reason:
+            self._enter()
+        want = self._everything if outputs is None and to == "host" else self._want(outputs, to)
+        return self._start(feed, want, stream if stream is None else self._stream(stream), True).finish()
+
+    def submit(self, feed: Feed, outputs: Outputs = None, *, to: To = "host", stream: Any = None) -> Future:
+        """As `run`, with a future. Host inputs have been read on return. It blocks only while too much is in flight."""
+        self._enter()
+        want, given = self._want(outputs, to), self._stream(stream)
+        return self._dispatcher.submit(lambda: self._start(feed, want, given, False), self)
+
+    def map(
+        self, feeds: Iterable[Feed], outputs: Outputs = None, *, to: To = "host", stream: Any = None
+    ) -> Iterator[Results]:
+        """Each feed's results, in order. It reads a bounded number of feeds ahead, so that their work overlaps."""
+        self._enter()
+        if isinstance(feeds, Mapping):
+            raise InputError("map() takes an iterable of feeds; for one feed, use run()")
+        want, given = self._want(outputs, to), self._stream(stream)
+
+        def start(feed: Feed) -> Pending:
+            self._enter()
+            return self._start(feed, want, given, False)
+
+        return self._dispatcher.map(start, feeds)
+
+    def close(self) -> None:
+        """Wait for the requests in flight, and give back all memory. Results stay valid."""
+        self._ending()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _enter(self) -> None:
+        if self._ending.reason:
+            raise ClosedError(self._ending.reason)
+        if builder.offer:
+            builder.hold()
+
+    def _want(self, outputs: Outputs, to: str) -> Want:
+        if outputs is None and to == "host":
+            return self._everything
+        names = outputs if outputs is None or isinstance(outputs, str) else tuple(outputs)
+        if (want := self._wants.get((names, to))) is None:
+            if len(self._wants) > 64:
+                self._wants.clear()
+            want = self._wants[names, to] = choose_outputs(self._outputs, names, to)
+        return want
+
+    def _stream(self, stream: Any) -> Stream | None:
+        if stream is None:
+            return None
+        given = as_stream(self.device, stream)
+        if given.device is not self.device:
+            raise InputError(f"stream= is a stream of {given.device.name}, but the request runs on {self.device.name}")
+        if given is stream or isinstance(stream, int) or given.handle == _PER_THREAD_STREAM:
+            return given
+        # One object for each stream lets its order stand in for events. It keeps its owner, and so the handle, alive.
+        if len(self._streams) > 64:
+            self._streams.clear()
+        return self._streams.setdefault(given.handle, given)

@@ -1,0 +1,83 @@
+"""A model on a device."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from headrace.device.device import Device
+from headrace.device.stream import Stream
+from headrace.session import report
+from headrace.session.futures import Pending
+from headrace.session.intake import Want
+from headrace.session.options import Buckets, Cold, Graphs, check_options
+from headrace.session.router import Router
+from headrace.session.runner import Feed, Runner
+from headrace.session.warmup import warm_up
+from headrace.shapes.specs import Spec
+
+MOST_BYTES_IN_FLIGHT = 256 << 20
+
+
+class Session(Runner):
+    """Runs an ONNX model, given as a path, bytes or a `ModelProto`. Any number of threads may share it.
+
+    device: "auto" for the best there is, "cuda:N" or "cpu".
+    buckets: "auto" pads a batch axis where that is safe and pays; None pads nothing; a dict gives the sizes for each
+        dimension name or "input:axis".
+    pad: for an input, the number that pads an axis whose rows are not independent, or "edge". The default is 0.
+    lossy: pad the named axes even if that changes results.
+    graphs: "auto" captures on a GPU, True on the CPU too, "warmup" only inside `warmup`, False never.
+    cold: "auto" lets the CPU answer a new shape when it is sooner; "device" does not.
+    lanes: the requests of one shape that may run at once. By default lanes are added as concurrency calls for them.
+    memory_limit: bytes, or a size such as "2GiB", for weights, buffers, graphs and engine instances.
+    options: the engine's own.
+    """
+
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+
+    def __init__(
+        self,
+        model: Any,
+        device: str | Device = "auto",
+        *,
+        buckets: Buckets = "auto",
+        pad: Mapping[str, Any] | None = None,
+        lossy: bool = False,
+        graphs: Graphs = "auto",
+        cold: Cold = "auto",
+        lanes: int | None = None,
+        memory_limit: int | str | None = None,
+        engine: str = "auto",
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        checked = check_options(buckets, pad, lossy, graphs, cold, lanes, memory_limit)
+        self._router = router = Router(model, Device(device), checked, engine, options or {})
+        self.inputs, self.outputs = router.traits.inputs, router.traits.outputs
+        in_flight = min(MOST_BYTES_IN_FLIGHT, router.pools.pinned.limit // 4)
+        super().__init__(router.device, (spec.name for spec in self.outputs), in_flight, router.close)
+        self._start = router.start  # type: ignore[method-assign]  # one call fewer on every request
+
+    def _start(self, feed: Feed, want: Want, stream: Stream | None, waits: bool) -> Pending:
+        return self._router.start(feed, want, stream, waits)
+
+    def warmup(self, *feeds: Feed) -> None:
+        """Build the buckets of these feeds now, and wait for that and for any other build under way."""
+        self._enter()
+        warm_up(self._router, feeds, self._everything)
+
+    def explain(self) -> str:
+        """Which axes are padded, which route each shape takes, and why."""
+        return report.explain(self._router)
+
+    def stats(self) -> dict[str, int]:
+        router, promoter = self._router, self._router.promoter
+        return {
+            **asdict(router.counts),
+            "builds": promoter.builds,
+            "building": promoter.pending,
+            "buckets": len(promoter.built),
+            "lanes": max(len(bucket.lanes) for bucket in [promoter.any_shape, *promoter.built]),
+            **asdict(router.pools.traffic),
+            **router.budget.held(),
+        }

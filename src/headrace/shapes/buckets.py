@@ -1,0 +1,46 @@
+"""Choosing a bucket for a size, and the size that an output had before padding."""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+
+def ladder(size: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on. Less than a third of a bucket is padding."""
+    step = 1 << max(0, (size - 1).bit_length() - 2)
+    return -(-size // step) * step
+
+
+def bucket_for(size: int, sizes: Sequence[int] | None) -> int:
+    """The smallest of the sorted `sizes` that holds `size`, or `size` if none does; without them, the ladder's."""
+    if sizes is None:
+        return ladder(size)
+    index = bisect_left(sizes, size)
+    return sizes[index] if size and index < len(sizes) else size
+
+
+@dataclass(frozen=True)
+class SizeRule:
+    """An output size that is `base` at input size `start`, and grows by `jump` every `stride`, as after pooling."""
+
+    start: int = 0
+    base: int = 0
+    jump: int = 1
+    stride: int = 1
+
+    def __call__(self, size: int) -> int:
+        return max(0, self.base + (size - self.start) // self.stride * self.jump)
+
+
+def fit_rule(measured: Mapping[int, int]) -> SizeRule | None:
+    """The rule that gives every measured output size, if the measurements show two steps of one."""
+    sizes = sorted(measured)
+    steps = [after for before, after in pairwise(sizes) if after == before + 1 and measured[after] > measured[before]]
+    if all(size == result for size, result in measured.items()):
+        return SizeRule()
+    if len(steps) < 2:
+        return None
+    first, second = steps[:2]
+    rule = SizeRule(first, measured[first], measured[second] - measured[first], second - first)
+    return rule if all(rule(size) == result for size, result in measured.items()) else None
