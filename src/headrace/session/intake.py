@@ -73,7 +73,7 @@ class Intake:
         self.check([spec for spec, _ in numbers], [value.shape for _, value in numbers])
         for spec, value in numbers:
             if not isinstance(value, Tensor):
-                values[spec.name] = np.require(value, spec.dtype, "CA")
+                values[spec.name] = np.require(value, spec.dtype, ["C", "A"])
             elif value.device is not self._device:
                 values[spec.name] = self._device.upload(value, stream)
         return values, producers

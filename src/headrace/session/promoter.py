@@ -195,7 +195,7 @@ class Promoter:
         return True
 
     def _make_room(self, size: int, for_a_bucket: bool, may_go: Callable[[Bucket], bool]) -> bool:
-        victims, room = [], self._budget.room_for_lanes()
+        victims, room = list[Bucket](), self._budget.room_for_lanes()
         for victim in sorted(filter(may_go, self.built), key=_uses):
             if size > room or len(self.built) - len(victims) + for_a_bucket > MOST_BUCKETS:
                 victims.append(victim)

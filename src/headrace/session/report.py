@@ -37,7 +37,8 @@ def _model_lines(router: Router) -> Iterator[str]:
             yield f"{candidate.label} is not padded: without graphs, padding would save nothing."
         elif verdict is None:
             awaited = "a request" if candidate.named else "a second size"
-            yield f"{candidate.label} is not padded yet: its experiment {'is running' if candidate.testing else 'awaits ' + awaited}."
+            state = "is running" if candidate.testing else f"awaits {awaited}"
+            yield f"{candidate.label} is not padded yet: its experiment {state}."
         elif verdict.pads:
             sizes = ", ".join(map(str, candidate.sizes)) if candidate.sizes else "1, 2, 3, 4, 6, 8, 12 and so on"
             yield f"{candidate.label} is padded to {sizes}: {verdict.reason}."

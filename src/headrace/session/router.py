@@ -126,7 +126,7 @@ class Router:
         if self.promoter.obstacle is not None or plan.split is not None:
             return self._slow_route(plan, values, on_device, want, given, waits)
         lane = bucket.pick(given)
-        flight = lane and routes.replay(lane, plan, values, on_device, want, given, waits, self.pools)
+        flight = None if lane is None else routes.replay(lane, plan, values, on_device, want, given, waits, self.pools)
         if flight is None:
             return self._slow_route(plan, values, on_device, want, given, waits)
         # The device is at work by now, so what follows costs no latency.

@@ -6,18 +6,18 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from headrace.device.device import FORKED, Device
 from headrace.device.stream import Stream, as_stream
 from headrace.errors import ClosedError, InputError
 from headrace.session.builder import Steps, builder
 from headrace.session.futures import Dispatcher, Future, Pending, Results
-from headrace.session.intake import Want, choose_outputs
 
 Feed = Mapping[str, Any]
 Outputs = Iterable[str] | None
 To = Literal["host", "device"]
+Wanted = TypeVar("Wanted")
 _PER_THREAD_STREAM = 2
 
 
@@ -63,20 +63,23 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class Runner(ABC):
+class Runner(ABC, Generic[Wanted]):
     device: Device
 
-    def __init__(self, device: Device, outputs: Iterable[str], most_bytes: int, *ends: Callable[[], None]) -> None:
-        self.device, self._outputs = device, tuple(outputs)
-        self._everything = choose_outputs(self._outputs, None, "host")
-        self._wants: dict[object, Want] = {}
+    def __init__(self, device: Device, most_bytes: int, *ends: Callable[[], None]) -> None:
+        self.device = device
+        self._everything = self._choose(None, "host")
+        self._wants: dict[object, Wanted] = {}
         self._streams: dict[int, Stream] = {}
         self._dispatcher = Dispatcher(most_bytes)
         self._ending = Ending(self._dispatcher.close, *ends)
         weakref.finalize(self, self._ending.later).atexit = False
 
     @abstractmethod
-    def _start(self, feed: Feed, want: Want, stream: Stream | None, waits: bool) -> Pending: ...
+    def _choose(self, outputs: Outputs, to: str) -> Wanted: ...
+
+    @abstractmethod
+    def _start(self, feed: Feed, want: Wanted, stream: Stream | None, waits: bool) -> Pending: ...
 
     def run(self, feed: Feed, outputs: Outputs = None, *, to: To = "host", stream: Any = None) -> Results:
         """Run one request, and return the outputs by name: arrays, or with `to="device"` tensors.
@@ -126,14 +129,14 @@ class Runner(ABC):
         if builder.offer:
             builder.hold()
 
-    def _want(self, outputs: Outputs, to: str) -> Want:
+    def _want(self, outputs: Outputs, to: str) -> Wanted:
         if outputs is None and to == "host":
             return self._everything
         names = outputs if outputs is None or isinstance(outputs, str) else tuple(outputs)
         if (want := self._wants.get((names, to))) is None:
             if len(self._wants) > 64:
                 self._wants.clear()
-            want = self._wants[names, to] = choose_outputs(self._outputs, names, to)
+            want = self._wants[names, to] = self._choose(names, to)
         return want
 
     def _stream(self, stream: Any) -> Stream | None:

@@ -8,17 +8,17 @@ from headrace.device.device import Device
 from headrace.device.stream import Stream
 from headrace.session import report
 from headrace.session.futures import Pending
-from headrace.session.intake import Want
+from headrace.session.intake import Want, choose_outputs
 from headrace.session.options import Buckets, Cold, Graphs, check_options
 from headrace.session.router import Router
-from headrace.session.runner import Feed, Runner
+from headrace.session.runner import Feed, Outputs, Runner
 from headrace.session.warmup import warm_up
 from headrace.shapes.specs import Spec
 
 MOST_BYTES_IN_FLIGHT = 256 << 20
 
 
-class Session(Runner):
+class Session(Runner[Want]):
     """Runs an ONNX model, given as a path, bytes or a `ModelProto`. Any number of threads may share it.
 
     device: "auto" for the best there is, "cuda:N" or "cpu".
@@ -55,8 +55,11 @@ class Session(Runner):
         self._router = router = Router(model, Device(device), checked, engine, options or {})
         self.inputs, self.outputs = router.traits.inputs, router.traits.outputs
         in_flight = min(MOST_BYTES_IN_FLIGHT, router.pools.pinned.limit // 4)
-        super().__init__(router.device, (spec.name for spec in self.outputs), in_flight, router.close)
-        self._start = router.start  # type: ignore[method-assign]  # one call fewer on every request
+        super().__init__(router.device, in_flight, router.close)
+        self._start = router.start  # type: ignore[method-assign,assignment]  # one call fewer on every request
+
+    def _choose(self, outputs: Outputs, to: str) -> Want:
+        return choose_outputs([spec.name for spec in self.outputs], outputs, to)
 
     def _start(self, feed: Feed, want: Want, stream: Stream | None, waits: bool) -> Pending:
         return self._router.start(feed, want, stream, waits)

@@ -1,0 +1,3 @@
+from headrace.pipeline.pipeline import Pipeline
+
+__all__ = ["Pipeline"]

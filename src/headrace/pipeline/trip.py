@@ -1,0 +1,149 @@
+"""One request's way through a pipeline."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from headrace.device.device import Device
+from headrace.device.foreign import is_foreign
+from headrace.device.pool import Pools
+from headrace.device.stream import Event, Stream
+from headrace.device.tensor import Tensor
+from headrace.errors import HeadraceError, InputError
+from headrace.pipeline.itinerary import Itinerary, Leg
+from headrace.pipeline.wiring import Stage
+from headrace.session.futures import Results
+from headrace.session.readout import Flight
+from headrace.session.session import Session
+from headrace.shapes.specs import format_names
+
+_DLPACK_CPU = 1
+
+
+def is_on_a_device(value: Any) -> bool:
+    if hasattr(value, "__dlpack_device__"):
+        return isinstance(value, Tensor) or value.__dlpack_device__()[0] != _DLPACK_CPU
+    return is_foreign(value)
+
+
+class _Made:
+    """The values of the feed or of one stage. Those of a flight reach the host later."""
+
+    __slots__ = ("arrays", "flight", "pools", "values")
+
+    def __init__(self, values: Mapping[str, Any], flight: Flight | None = None, pools: Pools | None = None) -> None:
+        self.values, self.flight, self.pools = values, flight, pools
+        self.arrays: Results = {}
+
+
+class Trip:
+    def __init__(self, itinerary: Itinerary, device: Device, streams: Sequence[Stream], given: Stream | None) -> None:
+        self._itinerary, self._device, self._streams, self._given = itinerary, device, streams, given
+        self._latest: dict[str, _Made] = {}
+        self._unread: dict[str, None] = {}
+        self._ends: dict[Stream | None, Event] = {}
+        self._pools = device.own
+        self._before = None if given is None else given.record()
+        self._tensors: Results = {}
+        self.done: Event | None = None
+        self.nbytes = 0
+        self.waits = True
+
+    def start(self, feed: Mapping[str, Any], warm_up: bool = False) -> "Trip":
+        self._latest = dict.fromkeys(feed, _Made(feed))
+        for stream in self._streams:
+            stream.wait(self._before)
+        for leg in self._itinerary.legs:
+            try:
+                self._run(leg, warm_up)
+            except HeadraceError as error:
+                raise type(error)(f"{leg.stage.label}: {error}") from error
+            except Exception as error:
+                error.add_note(f"in {leg.stage.label} of the pipeline")
+                raise
+        if unknown := [name for name in self._itinerary.names if name not in self._latest]:
+            raise InputError(f"there is no output {unknown[0]!r}; the values are {format_names(list(self._latest))}")
+        if self._itinerary.to_device:
+            self._tensors = {name: self._on_device(name) for name in self._itinerary.names or self._unread}
+        self._join()
+        return self
+
+    def finish(self) -> Results:
+        if self.waits and self.done is not None and not self.done.finished:
+            self._pools.wait(self.done)
+        if self._itinerary.to_device:
+            return self._tensors
+        return {name: self._on_host(name, landed=True) for name in self._itinerary.names or self._unread}
+
+    def _run(self, leg: Leg, warm_up: bool) -> None:
+        stage, want, branch, alone = leg
+        step, latest = stage.step, self._latest
+        feed = {}
+        for name, read in stage.reads.items():
+            if read in latest:
+                feed[name] = self._on_host(read) if branch is None else latest[read].values[read]
+                self._unread.pop(read, None)
+            elif stage.inputs[name].required:
+                raise InputError(f"nothing gave its input {read!r}; the values are {format_names(list(latest))}")
+        if not isinstance(step, Session):
+            made = _Made(_named(stage, step(**feed)))
+            names: Any = made.values
+        else:
+            step._enter()
+            if warm_up:
+                step.warmup(feed)
+            stream = None if branch is None or (alone and self._given is None) else self._streams[branch]
+            pending, names = step._start(feed, want, stream, branch is None), want.names
+            if isinstance(pending, Flight):
+                self._pools, self._ends[pending.done.stream] = step._router.pools, pending.done
+                self.nbytes += pending.nbytes
+                made = _Made(pending.tensors, pending if want.host else None, self._pools)
+            else:
+                made = _Made(pending.finish())
+        for name in names:
+            latest[name], self._unread[name] = made, None
+
+    def _on_host(self, name: str, landed: bool = False) -> Any:
+        made = self._latest[name]
+        if (flight := made.flight) is not None:
+            if not landed and made.pools is not None:
+                made.pools.wait(flight.done)
+            made.arrays, made.flight = flight.arrays(), None
+        if name in made.arrays:
+            return made.arrays[name]
+        value = made.values[name]
+        if not is_on_a_device(value):
+            return value
+        if self._before is not None:
+            self._before.synchronize()
+        return (value if isinstance(value, Tensor) else self._device.upload(value)).numpy()
+
+    def _on_device(self, name: str) -> Tensor:
+        value = self._latest[name].values[name]
+        tensor = value if isinstance(value, Tensor) else self._device.upload(value, self._given)
+        if (ready := tensor.ready) is not None and (tensor is not value or ready.stream not in self._ends):
+            self._ends[ready.stream] = ready
+        return tensor
+
+    def _join(self) -> None:
+        """One event after every branch, so that the request ends with one wait."""
+        ends = [event for event in self._ends.values() if not event.finished]
+        if self._given is not None:
+            for event in ends:
+                self._given.wait(event)
+        if len(ends) == 1:
+            self.done = ends[0]
+        elif ends:
+            stream = self._given or ends[-1].stream or self._device.own_stream
+            for event in ends:
+                stream.wait(event)
+            self.done = stream.record()
+        self.waits = self.done is None or self._given is None or not self._itinerary.to_device
+
+
+def _named(stage: Stage, result: Any) -> Mapping[str, Any]:
+    if isinstance(result, Mapping):
+        return result
+    name = getattr(stage.step, "__name__", "")
+    if result is None or not name.isidentifier():
+        raise InputError(f"it returned a {type(result).__name__}; return a dict of values by name")
+    return {name: result}
