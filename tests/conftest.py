@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 import headrace as hr
+from tests.libraries import gpu, jax, library  # noqa: F401
 from tests.watched import open_device
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -61,3 +61,14 @@ def counted(session, action):
     before = session.stats()
     action()
     return {name: count - before[name] for name, count in session.stats().items()}
+
+
+def filled(number, rows=2):
+    """A feed for `add_one`."""
+    return {"x": np.full((rows, 4), number, np.float32)}
+
+
+def lane_streams(session, built=False):
+    """The streams that the session's requests run on; if `built`, without that of the cold route."""
+    promoter = session._router.promoter
+    return [lane.stream for bucket in [*promoter.built, *[promoter.any_shape] * (not built)] for lane in bucket.lanes]

@@ -1,6 +1,5 @@
 """Real PyTorch, CuPy and JAX tensors behind a slow stream. Each control drops the order and must see stale values."""
 
-import os
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -8,96 +7,10 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from tests.watched import delay, open_device
+from tests.libraries import BLOCKS, CYCLES, ONES, SIZE, check_with_control, cupy, late_ones
+from tests.watched import delay
 
 pytestmark = pytest.mark.gpu
-
-SIZE = 1024
-BLOCKS = 4
-ONES = np.ones(SIZE, np.float32)
-CYCLES = 400_000_000  # about 0.2 s
-SPIN = 'extern "C" __global__ void spin(long long n) { for (long long t = clock64(); clock64() - t < n;); }'
-
-
-def pytorch():
-    torch = pytest.importorskip("torch")
-    stream = torch.cuda.Stream()
-    return SimpleNamespace(
-        stream=stream,
-        current=lambda: torch.cuda.stream(stream),
-        zeros=lambda shape: torch.zeros(shape, device="cuda"),
-        sleep=torch.cuda._sleep,
-        fill=lambda tensor, value: tensor.fill_(value),
-        assign=lambda target, source: target.copy_(source),
-        address=lambda tensor: tensor.data_ptr(),
-        from_dlpack=torch.from_dlpack,
-        numpy=lambda tensor: tensor.cpu().numpy(),
-    )
-
-
-def cupy():
-    cp = pytest.importorskip("cupy")
-    stream, spin = cp.cuda.Stream(non_blocking=True), cp.RawKernel(SPIN, "spin")
-    return SimpleNamespace(
-        stream=stream,
-        current=lambda: stream,
-        zeros=lambda shape: cp.zeros(shape, np.float32),
-        sleep=lambda cycles: spin((1,), (1,), (np.int64(cycles),)),
-        fill=lambda tensor, value: tensor.fill(value),
-        assign=cp.copyto,
-        address=lambda tensor: tensor.data.ptr,
-        from_dlpack=cp.from_dlpack,
-        numpy=cp.asnumpy,
-    )
-
-
-@pytest.fixture
-def gpu():
-    """With warm pools, because an allocation can wait for the device and so hide a missing order."""
-    device = open_device("cuda")
-    delay(device.own_stream, 0.001)
-    spares = [make(SIZE) for make in (device.empty, device.pinned) for _ in range(BLOCKS)]
-    del spares
-    return device
-
-
-@pytest.fixture(params=[pytorch, cupy])
-def library(request):
-    """Its own stream is current, and its kernels are loaded, since loading one waits for the device."""
-    library = request.param()
-    with library.current():
-        first, second = library.zeros(SIZE), library.zeros(SIZE)
-        library.sleep(1)
-        library.fill(first, 1)
-        library.assign(second, first)
-        library.stream.synchronize()
-        del first, second
-        yield library
-        library.stream.synchronize()
-
-
-@pytest.fixture
-def jax():
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    return pytest.importorskip("jax")
-
-
-def late_ones(library):
-    tensor = library.zeros(SIZE)
-    library.stream.synchronize()
-    library.sleep(CYCLES)
-    library.fill(tensor, 1)
-    return tensor
-
-
-def check_with_control(gpu, is_right):
-    """`is_right(stream, ordered)` holds with the order and fails without it.
-
-    Two streams can share a hardware queue, which orders them by accident, so the control may try several.
-    """
-    streams = [gpu.stream() for _ in range(3)]
-    assert is_right(streams[0], True)
-    assert not all(is_right(stream, False) for stream in streams)
 
 
 def test_a_read_follows_a_slow_producer(gpu, library):

@@ -1,0 +1,152 @@
+"""Requests that finish later. A stalled stream stands for a device that is far behind."""
+
+import asyncio
+import gc
+import itertools
+import threading
+import weakref
+from concurrent.futures import CancelledError
+
+import numpy as np
+import pytest
+
+import headrace as hr
+from headrace.session.futures import MOST_IN_FLIGHT
+from tests.models import add_one, counted, filled, lane_streams, open_session
+from tests.watched import delay, open_device, stalled
+
+
+@pytest.fixture
+def session():
+    with open_session(add_one(), open_device("threads"), lanes=1) as session:
+        session.warmup(filled(0))
+        yield session
+
+
+def value(results):
+    (number,) = np.unique(results["y"])
+    return number
+
+
+@pytest.mark.parametrize("route", ["graph", "eager", "cold", "pinned"])
+def test_an_input_may_be_overwritten_as_soon_as_it_is_submitted(device, route):
+    with open_session(add_one(), device, graphs=route != "eager") as session:
+        x = device.pinned((32768, 4), np.float32) if route == "pinned" else np.empty((2, 4), np.float32)
+        x[:] = 0
+        if route != "cold":
+            session.warmup({"x": x})
+        for stream in lane_streams(session):
+            delay(stream)
+        futures = []
+        for number in range(2 * MOST_IN_FLIGHT):
+            x[:] = number
+            futures.append(session.submit({"x": x}))
+            x[:] = np.nan
+        assert [value(future.result()) for future in futures] == list(range(1, 2 * MOST_IN_FLIGHT + 1))
+
+
+def test_submit_blocks_when_every_slot_is_taken_and_events_alone_free_them(session):
+    futures = []
+    caller = threading.Thread(target=lambda: futures.extend(session.submit(filled(n)) for n in range(200)))
+    with stalled(*lane_streams(session)):
+        caller.start()
+        while len(futures) < MOST_IN_FLIGHT:
+            caller.join(0.01)
+        caller.join(0.1)
+        assert len(futures) == MOST_IN_FLIGHT and not any(future.done() for future in futures)
+    caller.join()
+    assert [value(future.result()) for future in futures] == list(range(1, 201))
+
+
+def test_a_future_times_out_and_then_gives_its_result(session):
+    with stalled(*lane_streams(session)):
+        future = session.submit(filled(1))
+        with pytest.raises(TimeoutError):
+            future.result(0.01)
+    assert value(future.result()) == 2
+
+
+def test_cancelled_and_dropped_futures_give_their_memory_back(session):
+    def abandon():
+        with stalled(*lane_streams(session)):
+            futures = [session.submit(filled(n)) for n in range(20)]
+            assert all(future.cancel() for future in futures[::2])
+            with pytest.raises(CancelledError):
+                futures[0].result()
+            references = [weakref.ref(future) for future in futures]
+            del futures
+        assert value(session.submit(filled(5)).result()) == 6
+        gc.collect()
+        assert not any(reference() for reference in references)
+
+    abandon()
+    assert counted(session, lambda: [abandon() for _ in range(5)])["allocations"] <= 2  # those of the last request
+
+
+def test_a_callback_may_raise_submit_and_wait(session):
+    seen, finished = [], threading.Event()
+
+    def chain(future):
+        seen.append(value(session.submit({"x": future.result()["y"]}).result()))
+        finished.set()
+
+    with stalled(*lane_streams(session)):
+        future = session.submit(filled(1))
+        future.add_done_callback(lambda _: 1 / 0)
+        future.add_done_callback(chain)
+    assert finished.wait(30) and seen == [3]
+
+
+def test_a_future_can_be_awaited_and_its_task_cancelled(session):
+    async def serve():
+        with stalled(*lane_streams(session)), pytest.raises(TimeoutError):
+            await asyncio.wait_for(session.submit(filled(0)), 0.01)
+        return await asyncio.gather(*(session.submit(filled(n)) for n in range(10)))
+
+    assert [value(results) for results in asyncio.run(serve())] == list(range(1, 11))
+
+
+def test_map_keeps_the_order_over_changing_shapes(device):
+    rows = np.random.default_rng(0).integers(1, 9, 300)
+    with open_session(add_one(), device) as session:
+        results = list(session.map(filled(n, size) for n, size in enumerate(rows)))
+    assert [(value(r), len(r["y"])) for r in results] == list(enumerate(rows, 1))
+
+
+def test_map_reads_an_endless_source_a_bounded_way_ahead(device):
+    numbers = itertools.count()
+    with open_session(add_one(), device) as session:
+        session.warmup(filled(0))
+        results = session.map(filled(n) for n in numbers)
+        assert [value(r) for r in itertools.islice(results, 500)] == list(range(1, 501))
+        assert next(numbers) <= 500 + MOST_IN_FLIGHT
+
+
+def test_map_raises_in_the_bad_requests_turn(session):
+    results = session.map([filled(0), filled(1), {"x": np.zeros(3, np.float32)}, filled(3)])
+    assert [value(next(results)), value(next(results))] == [1, 2]
+    with pytest.raises(hr.InputError, match="'x'"):
+        next(results)
+
+
+def test_lanes_run_side_by_side():
+    with open_session(add_one(), open_device("threads"), lanes=2) as session:
+        session.warmup(filled(0))
+        (bucket,) = session._router.promoter.built
+        with stalled(bucket.lanes[0].stream):
+            held_up = session.submit(filled(1))
+            assert value(session.run(filled(2))) == 3 and not held_up.done()
+        assert value(held_up.result()) == 2 and session.stats()["lanes"] == 2
+
+
+def test_lanes_are_added_for_concurrency_and_not_for_one_caller(device):
+    with open_session(add_one(), device) as session:
+        session.warmup(filled(0))
+        for number in range(50):
+            session.run(filled(number))
+        session.warmup()
+        assert session.stats()["lanes"] == 1
+        delay(*lane_streams(session, built=True))
+        results = list(session.map(filled(n) for n in range(30)))
+        session.warmup()
+        assert session.stats()["lanes"] > 1 and [value(r) for r in results] == list(range(1, 31))
