@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from headrace.device.device import Device
+from headrace.pipeline.chain import Chain
 from headrace.pipeline.wiring import Stage
-from headrace.session.intake import Want
+from headrace.session.intake import Want, choose_outputs
 from headrace.session.session import Session
+
+_LONGEST_CHAIN = 64
+"""Each of its stages nests one call."""
 
 
 class Leg(NamedTuple):
@@ -24,10 +28,8 @@ class Itinerary(NamedTuple):
     to_device: bool
     legs: list[Leg]
     branches: list[Device]
-
-    @property
-    def occupies_a_thread(self) -> bool:
-        return any(leg.branch is None for leg in self.legs)
+    occupies_a_thread: bool
+    chain: Chain | None
 
 
 def _device(stage: Stage) -> Device | None:
@@ -69,4 +71,23 @@ def plan_itinerary(stages: Sequence[Stage], names: tuple[str, ...], to_device: b
             branches.append(device)
         tips[stage] = len(branches) - 1 if source is None else tips.pop(source)
         legs.append(Leg(stage, want, tips[stage], not want.device and not any(map(_device, stage.sources))))
-    return Itinerary(names, to_device, legs, branches)
+    on_host = any(leg.branch is None for leg in legs)
+    chain = None if on_host or len(branches) > 1 else _chain(legs, names, to_device)
+    return Itinerary(names, to_device, legs, branches, on_host, chain)
+
+
+def _chain(legs: list[Leg], names: tuple[str, ...], to_device: bool) -> Chain | None:
+    """For distinct sessions of which only the first reads the feed and only the last gives results."""
+    if not 1 < len(legs) == len({leg.stage.step for leg in legs}) <= _LONGEST_CHAIN:
+        return None
+    read: set[tuple[Stage, str]] = set()
+    for index, (stage, *_) in enumerate(legs[1:], 1):
+        for name, source in stage.reads.items():
+            makers = [leg.stage for leg in legs[:index] if source in leg.stage.outputs]
+            if bool(makers) != stage.inputs[name].required:
+                return None
+            read.update((maker, source) for maker in makers[-1:])
+    last = legs[-1].want.names
+    if any((leg.stage, name) not in read for leg in legs[:-1] for name in leg.want.names) or set(names) - set(last):
+        return None
+    return Chain([leg.stage for leg in legs], choose_outputs(last, names, "device" if to_device else "host"))

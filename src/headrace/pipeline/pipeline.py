@@ -1,9 +1,8 @@
 """Sessions and functions as the stages of one request."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from itertools import count
 from typing import Any
 
 from headrace.device.device import Device
@@ -22,6 +21,23 @@ _TRACKS = 3
 _MOST_SHAPES = 4096
 
 
+class _Track:
+    """A stream for each branch. One request at a time queues on them, so that a failure meets its own event."""
+
+    def __init__(self) -> None:
+        self._streams: dict[tuple[int, Device], Stream] = {}
+        self.last: Event | None = None
+
+    def streams(self, branches: list[Device], given: Stream | None) -> list[Stream]:
+        streams: list[Stream] = []
+        for key in enumerate(branches):
+            if given is not None and given.device is key[1] and given not in streams:
+                streams.append(given)
+            else:
+                streams.append(self._streams.get(key) or self._streams.setdefault(key, key[1].stream()))
+        return streams
+
+
 class Pipeline(Runner[Itinerary]):
     """Runs its stages in order. An input takes the latest earlier value of its name, or else the feed's.
 
@@ -38,9 +54,8 @@ class Pipeline(Runner[Itinerary]):
         self.inputs = tuple(self._inputs.values())
         self._required = [spec.name for spec in self.inputs if spec.required]
         self._sessions = list(dict.fromkeys(s.step for s in self._stages if isinstance(s.step, Session)))
-        self._streams_by_track: dict[tuple[int, int, Device], Stream] = {}
-        self._last: Event | None = None
-        self._turns, self._requests = count(1), 0
+        self._idle = deque(_Track() for _ in range(_TRACKS))
+        self._requests = 0
         self._seen: set[object] = set()
         devices = sorted((session.device for session in self._sessions), key=lambda device: device.driver.is_host)
         super().__init__(devices[0] if devices else Device("cpu"), MOST_BYTES_IN_FLIGHT)
@@ -50,7 +65,7 @@ class Pipeline(Runner[Itinerary]):
         self._enter()
         for feed in feeds:
             check_names(feed, self._inputs, self._required)
-            self._trip(self._everything, None).start(feed, warm_up=True).finish()
+            self._queue(feed, self._everything, None, True, warm_up=True).finish()
             self._seen.add(_shapes(feed))
 
     def explain(self) -> str:
@@ -84,22 +99,26 @@ class Pipeline(Runner[Itinerary]):
         if not waits and stream is None and (want.occupies_a_thread or self._is_new(feed)):
             copies = {name: self._own_copy(value) for name, value in feed.items()}
             nbytes = sum(getattr(value, "nbytes", 0) for value in copies.values())
-            return Chore(lambda: self._trip(want, None).start(copies).finish(), nbytes)
-        trip = self._trip(want, stream).start(feed)
-        self._last = trip.done
-        return trip
+            return Chore(lambda: self._queue(copies, want, None, True).finish(), nbytes)
+        return self._queue(feed, want, stream, waits)
 
-    def _trip(self, itinerary: Itinerary, given: Stream | None) -> Trip:
-        track = 0 if (last := self._last) is None or last.finished else next(self._turns) % _TRACKS
-        streams: list[Stream] = []
-        for branch, device in enumerate(itinerary.branches):
-            if given is not None and given.device is device and given not in streams:
-                streams.append(given)
-            elif (stream := self._streams_by_track.get((track, branch, device))) is not None:
-                streams.append(stream)
-            else:
-                streams.append(self._streams_by_track.setdefault((track, branch, device), device.stream()))
-        return Trip(itinerary, self.device, streams, given)
+    def _queue(self, feed: Feed, want: Itinerary, given: Stream | None, waits: bool, warm_up: bool = False) -> Pending:
+        try:
+            # One caller who waits stays on one track, where lanes and memory are already in order.
+            last = self._idle[-1].last
+            track = self._idle.pop() if last is None or last.finished else self._idle.popleft()
+        except IndexError:
+            track = _Track()
+        try:
+            streams = track.streams(want.branches, given)
+            pending: Pending | None = None
+            if want.chain is not None and not warm_up and (given is None or given is streams[0]):
+                pending = want.chain.start(feed, streams[0], given is not None, waits)
+            pending = pending or Trip(want, self.device, streams, given).start(feed, warm_up)
+            track.last = pending.done
+            return pending
+        finally:
+            self._idle.append(track)
 
     def _is_new(self, feed: Feed) -> bool:
         """An engine may take seconds over a new shape, which `submit` must not wait for."""

@@ -1,9 +1,10 @@
 """One request's way through a pipeline."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from headrace.device.device import Device
+from headrace.device.dlpack import HOST_DEVICES
 from headrace.device.foreign import is_foreign
 from headrace.device.pool import Pools
 from headrace.device.stream import Event, Stream
@@ -16,13 +17,35 @@ from headrace.session.readout import Flight
 from headrace.session.session import Session
 from headrace.shapes.specs import format_names
 
-_DLPACK_CPU = 1
-
 
 def is_on_a_device(value: Any) -> bool:
     if hasattr(value, "__dlpack_device__"):
-        return isinstance(value, Tensor) or value.__dlpack_device__()[0] != _DLPACK_CPU
+        return isinstance(value, Tensor) or value.__dlpack_device__()[0] not in HOST_DEVICES
     return is_foreign(value)
+
+
+def _blame(stage: Stage, error: HeadraceError) -> NoReturn:
+    raise type(error)(f"{stage.label}: {error}") from error.__cause__ or error
+
+
+def _raise_first_failure(fallible: list[tuple[Stage, Event]]) -> None:
+    for stage, event in fallible:
+        try:
+            if event.done():
+                event.synchronize()
+        except HeadraceError as error:
+            _blame(stage, error)
+
+
+class _Outcome(Event):
+    """The end of a request, which also raises what went wrong in any of its stages."""
+
+    __slots__ = ("fallible",)
+    fallible: list[tuple[Stage, Event]]
+
+    def synchronize(self) -> None:
+        super().synchronize()
+        _raise_first_failure(self.fallible)
 
 
 class _Made:
@@ -40,7 +63,9 @@ class Trip:
         self._itinerary, self._device, self._streams, self._given = itinerary, device, streams, given
         self._latest: dict[str, _Made] = {}
         self._unread: dict[str, None] = {}
-        self._ends: dict[Stream | None, Event] = {}
+        self._ends: dict[object, Event] = {}
+        self._fallible: list[tuple[Stage, Event]] = []
+        """On the CPU only a stage's own event carries its failure. On a GPU every later call fails too."""
         self._pools = device.own
         self._before = None if given is None else given.record()
         self._tensors: Results = {}
@@ -53,10 +78,11 @@ class Trip:
         for stream in self._streams:
             stream.wait(self._before)
         for leg in self._itinerary.legs:
+            feed = self._feed(leg)
             try:
-                self._run(leg, warm_up)
+                self._run(leg, feed, warm_up)
             except HeadraceError as error:
-                raise type(error)(f"{leg.stage.label}: {error}") from error
+                _blame(leg.stage, error)
             except Exception as error:
                 error.add_note(f"in {leg.stage.label} of the pipeline")
                 raise
@@ -68,22 +94,26 @@ class Trip:
         return self
 
     def finish(self) -> Results:
-        if self.waits and self.done is not None and not self.done.finished:
+        if self.waits and self.done is not None:
             self._pools.wait(self.done)
         if self._itinerary.to_device:
             return self._tensors
         return {name: self._on_host(name, landed=True) for name in self._itinerary.names or self._unread}
 
-    def _run(self, leg: Leg, warm_up: bool) -> None:
-        stage, want, branch, alone = leg
-        step, latest = stage.step, self._latest
-        feed = {}
+    def _feed(self, leg: Leg) -> dict[str, Any]:
+        stage, latest, feed = leg.stage, self._latest, {}
         for name, read in stage.reads.items():
             if read in latest:
-                feed[name] = self._on_host(read) if branch is None else latest[read].values[read]
+                feed[name] = self._on_host(read) if leg.branch is None else latest[read].values[read]
                 self._unread.pop(read, None)
             elif stage.inputs[name].required:
-                raise InputError(f"nothing gave its input {read!r}; the values are {format_names(list(latest))}")
+                known = format_names(list(latest))
+                raise InputError(f"{stage.label}: nothing gave its input {read!r}; the values are {known}")
+        return feed
+
+    def _run(self, leg: Leg, feed: dict[str, Any], warm_up: bool) -> None:
+        stage, want, branch, alone = leg
+        step = stage.step
         if not isinstance(step, Session):
             made = _Made(_named(stage, step(**feed)))
             names: Any = made.values
@@ -96,17 +126,22 @@ class Trip:
             if isinstance(pending, Flight):
                 self._pools, self._ends[pending.done.stream] = step._router.pools, pending.done
                 self.nbytes += pending.nbytes
+                if step.device.driver.is_host:
+                    self._fallible.append((stage, pending.done))
                 made = _Made(pending.tensors, pending if want.host else None, self._pools)
             else:
                 made = _Made(pending.finish())
         for name in names:
-            latest[name], self._unread[name] = made, None
+            self._latest[name], self._unread[name] = made, None
 
     def _on_host(self, name: str, landed: bool = False) -> Any:
         made = self._latest[name]
         if (flight := made.flight) is not None:
             if not landed and made.pools is not None:
-                made.pools.wait(flight.done)
+                try:
+                    made.pools.wait(flight.done)
+                finally:
+                    _raise_first_failure(self._fallible)
             made.arrays, made.flight = flight.arrays(), None
         if name in made.arrays:
             return made.arrays[name]
@@ -120,8 +155,8 @@ class Trip:
     def _on_device(self, name: str) -> Tensor:
         value = self._latest[name].values[name]
         tensor = value if isinstance(value, Tensor) else self._device.upload(value, self._given)
-        if (ready := tensor.ready) is not None and (tensor is not value or ready.stream not in self._ends):
-            self._ends[ready.stream] = ready
+        if (ready := tensor.ready) is not None and ready not in self._ends.values():
+            self._ends[ready] = ready
         return tensor
 
     def _join(self) -> None:
@@ -130,13 +165,18 @@ class Trip:
         if self._given is not None:
             for event in ends:
                 self._given.wait(event)
-        if len(ends) == 1:
-            self.done = ends[0]
-        elif ends:
-            stream = self._given or ends[-1].stream or self._device.own_stream
+        if len(ends) > 1 or self._fallible:
+            stream = self._given or (self._streams[-1] if self._streams else self._device.own_stream)
             for event in ends:
                 stream.wait(event)
-            self.done = stream.record()
+            self.done = outcome = _Outcome(stream.device, stream)
+            outcome.fallible = self._fallible
+            own = [event for _, event in self._fallible]
+            for tensor in self._tensors.values():
+                if tensor.ready in own:
+                    tensor.ready = outcome
+        elif ends:
+            self.done = ends[0]
         self.waits = self.done is None or self._given is None or not self._itinerary.to_device
 
 

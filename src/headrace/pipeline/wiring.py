@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,7 +38,7 @@ def wire(steps: Iterable[Step], connect: Mapping[str, str]) -> tuple[list[Stage]
     fed: dict[str, list[tuple[Stage, Spec]]] = {}
     for index, stage in enumerate(stages):
         for name, spec in stage.inputs.items():
-            renames = name in connect and _makers(stages[:index], connect[name])
+            renames = name in connect and _comes_before(stages, index, connect[name])
             read = stage.reads[name] = connect[name] if renames else name
             makers = _makers(stages[:index], read)
             stage.sources += makers
@@ -63,9 +64,10 @@ def _stage(number: int, step: Step) -> Stage:
         raise InputError(f"stage {number} is a {type(step).__name__}; a stage is a Session or a function")
     label = f"stage {number} ({getattr(step, '__name__', type(step).__name__)})"
     inputs = {}
-    for name, parameter in inspect.signature(step).parameters.items():
-        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            inputs[name] = Spec(name, None, None, required=parameter.default is parameter.empty)
+    with suppress(ValueError):  # some built-in functions have no signature
+        for name, parameter in inspect.signature(step).parameters.items():
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                inputs[name] = Spec(name, None, None, required=parameter.default is parameter.empty)
     if not inputs:
         raise InputError(f"{label} has no named parameters; they say which values it takes")
     return Stage(step, label, inputs, {})
@@ -80,6 +82,12 @@ def _makers(earlier: list[Stage], name: str) -> list[Stage]:
         if stage.is_function:
             makers.append(stage)
     return makers
+
+
+def _comes_before(stages: list[Stage], index: int, name: str) -> bool:
+    """A function is trusted to give a name only if no session does."""
+    declaring = [number for number, stage in enumerate(stages) if name in stage.outputs]
+    return declaring[0] < index if declaring else any(stage.is_function for stage in stages[:index])
 
 
 def _check_types(first: Stage, verb: str, given: Spec, second: Stage, wanted: Spec) -> None:
@@ -102,10 +110,9 @@ def _check_connection(stages: list[Stage], name: str, source: str) -> None:
         raise InputError(f"connect names the input {name!r}, which no stage has: {known}")
     reader = readers[-1]
     index = stages.index(reader)
-    earlier = _makers(stages[:index], source)
-    later = next((stage for stage in stages[index:] if source in stage.outputs), None)
-    if earlier and (later is None or not earlier[-1].is_function):
+    if _comes_before(stages, index, source):
         return
+    later = next((stage for stage in stages[index:] if source in stage.outputs), None)
     if later is None:
         known = "".join(f"; {stage.label} gives {format_names(list(stage.outputs))}" for stage in stages[:index])
         raise InputError(f"input {name!r} of {reader.label} is unconnected: no earlier stage gives {source!r}{known}")
