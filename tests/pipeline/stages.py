@@ -1,8 +1,8 @@
 """Small stages for pipelines, and the result that plain ONNX Runtime gives for them."""
 
-import onnx
+import onnxruntime as ort
 
-from tests.models import floats, model, open_session, plain
+from tests.models import EXACT, floats, model, open_session
 
 
 def dense(inputs, outputs, seed=0):
@@ -21,18 +21,27 @@ def line(count):
 DIAMOND = [dense("x0", "a"), dense("a", "left", 1), dense("a", "right", 2), dense("left right", "y", 3)]
 
 
+def stage(source, device, **keywords):
+    """With one thread: a pool for each of so many sessions would spin for longer than the tests take."""
+    options = {"intra_op_num_threads": 1} | ({} if device.driver.is_host else EXACT)
+    return open_session(source, device, options=options, **keywords)
+
+
 def sessions(sources, device, **keywords):
-    return [open_session(source, device, **keywords) for source in sources]
+    return [stage(source, device, **keywords) for source in sources]
 
 
 def chained(sources):
     """A function from a feed, and the names to return, to the values of running each model in turn."""
-    steps = [(plain(source), [i.name for i in onnx.load_from_string(source).graph.input]) for source in sources]
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    steps = [ort.InferenceSession(source, options, ["CPUExecutionProvider"]) for source in sources]
 
     def run(feed, *names):
         values = dict(feed)
-        for step, inputs in steps:
-            values |= step({name: values[name] for name in inputs})
+        for step in steps:
+            results = step.run(None, {spec.name: values[spec.name] for spec in step.get_inputs()})
+            values.update(zip([spec.name for spec in step.get_outputs()], results, strict=True))
         return {name: values[name] for name in names}
 
     return run

@@ -1,12 +1,13 @@
 """Random graphs of stages, and pipelines across devices, under schedules that expose a missing wait."""
 
 import random
+from inspect import Parameter, Signature
 
 import pytest
 
 import headrace as hr
-from tests.models import assert_same, floats, open_session, plain
-from tests.pipeline.stages import DIAMOND, chained, dense, feeds, line
+from tests.models import assert_same, floats
+from tests.pipeline.stages import DIAMOND, chained, dense, feeds, line, stage
 from tests.watched import cpu_devices
 
 
@@ -22,7 +23,7 @@ def linked(count, seed, peers):
 def test_stages_on_three_devices(seed, peers):
     sources, output = (DIAMOND, "y") if seed % 2 else (line(4), "x4")
     devices, expected, many = linked(3, seed, peers), chained(sources), feeds(8)
-    pipeline = hr.Pipeline([open_session(source, devices[index % 3]) for index, source in enumerate(sources)])
+    pipeline = hr.Pipeline([stage(source, devices[index % 3]) for index, source in enumerate(sources)])
     assert_same(pipeline.run(many[0]), expected(many[0], output))
     pipeline.warmup(many[0])
     assert (devices[0].route_to(devices[1]) == "direct") == peers
@@ -39,9 +40,14 @@ def test_stages_on_three_devices(seed, peers):
             assert_same(result, expected(feed, output))
 
 
-def as_function(source, inputs):
-    run = plain(source)
-    return eval(f"lambda {', '.join(inputs)}: run(locals())", {"run": run})
+def as_function(source, inputs, outputs):
+    run = chained([source])
+
+    def function(**values):
+        return run(values, *outputs)
+
+    function.__signature__ = Signature([Parameter(name, Parameter.KEYWORD_ONLY) for name in inputs])
+    return function
 
 
 def check_random_graph(seed, devices):
@@ -56,7 +62,7 @@ def check_random_graph(seed, devices):
         keywords = {"eager": {"graphs": False}, "padded": {"buckets": {"n": [draw.randint(3, 5)]}}}.get(kind, {})
         is_function = kind == "function"
         stages.append(
-            as_function(source, inputs) if is_function else open_session(source, draw.choice(devices), **keywords)
+            as_function(source, inputs, outputs) if is_function else stage(source, draw.choice(devices), **keywords)
         )
         unread = {name: None for name in unread if name not in inputs} | dict.fromkeys(outputs)
         known += outputs
@@ -73,11 +79,11 @@ def check_random_graph(seed, devices):
             assert_same(dict(sorted(future.result(60).items())), dict(sorted(wanted.items())))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_graphs_on_one_device(device, seed):
     check_random_graph(seed, [device])
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", range(100, 116))
 def test_random_graphs_on_several_devices(seed):
     check_random_graph(seed, linked(3, seed, peers=seed % 2 == 0))
