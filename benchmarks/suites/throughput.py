@@ -15,6 +15,7 @@ from benchmarks.timing import interleave, settle
 from benchmarks.workloads import Feed, Workload, chain, encoder, resnet, upscale
 
 THREADS = 8
+WINDOW = 32
 STAGES = ("upload", "compute", "download")
 STAGE_REPEATS = 32
 
@@ -32,9 +33,12 @@ def _encoder(machine: Machine, result: Result) -> None:
     with hr.Session(workload.model, device=machine.device) as session, ThreadPoolExecutor(THREADS) as pool:
 
         def submit(burst: list[Feed]) -> Iterable[Outputs]:
-            futures = deque(session.submit(feed) for feed in burst)
-            while futures:
+            """Results are taken and dropped as they come, as the peer's are."""
+            futures = deque(session.submit(feed) for feed in burst[:WINDOW])
+            for feed in burst[WINDOW:]:
+                futures.append(session.submit(feed))
                 yield futures.popleft().result()
+            yield from (future.result() for future in futures)
 
         def threads(burst: list[Feed]) -> None:
             _drain(pool.map(lambda first: _drain(map(plain, burst[first::THREADS])), range(THREADS)))

@@ -77,14 +77,16 @@ def test_ctrl_c_ends_a_wait_and_frees_nothing_early(kind, wait):
         (stream,) = lane_streams(session, built=True)
         delay(stream, 0.6)
         earlier = session.submit(filled(7))
-        threading.Timer(0.05, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+        ctrl_c = threading.Timer(0.05, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
+            ctrl_c.start()
             {
                 "run": lambda: session.run(filled(1)),
                 "result": earlier.result,
                 "map": lambda: list(session.map([filled(1)] * 3)),
                 "slot": lambda: [session.submit(filled(1)) for _ in range(100)],
             }[wait]()
+            ctrl_c.cancel()  # it would end the whole test run
         assert not earlier.done()
         assert is_right(session.run(filled(2)), 2) and is_right(earlier.result(), 7)
 

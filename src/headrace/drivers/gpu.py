@@ -194,7 +194,8 @@ class GpuDriver(ABC):
         finally:
             status, recorded = self._api.StreamEndCapture(stream)
         if status:
-            kind = CaptureInterruptedError if int(status) == _CAPTURE_INVALIDATED else CaptureError
+            is_own_fault = "not permitted when stream is capturing" in str(failure)
+            kind = CaptureInterruptedError if int(status) == _CAPTURE_INVALIDATED and not is_own_fault else CaptureError
             raise kind(str(self._error("StreamEndCapture", status))) from failure
         graph = GpuGraph()
         try:

@@ -16,6 +16,7 @@ _AFFORDABLE_SECONDS = 1e-3
 class Catalog:
     def __init__(self, policy: Policy, pads_at_any_cost: bool) -> None:
         self.plans: dict[Hashable, Plan] = {}
+        self.epoch = 0
         self.buckets: dict[tuple[Shape, ...], Bucket] = {}
         self._policy, self._pads_at_any_cost = policy, pads_at_any_cost
         self._most = max(64, min(_MOST_RECORDS, _MOST_RECORDED_INPUTS // max(1, len(policy.specs))))
@@ -23,16 +24,18 @@ class Catalog:
     def forget_plans(self) -> None:
         """A plan that is being made from older facts lands in the table that this drops."""
         self.plans = {}
+        self.epoch += 1
 
     def plan(self, key: Hashable, shapes: tuple[Shape, ...], nbytes: int, pads: bool) -> Plan:
         if len(self.plans) >= self._most:
             self.forget_plans()
-        plans = self.plans
-        plans[key] = plan = (self._padded(shapes, nbytes) if pads else None) or self.exact(shapes, nbytes)
+        epoch, plans = self.epoch, self.plans
+        plan = (self._padded(shapes, nbytes) if pads else None) or self.exact(shapes, nbytes)
+        plan.epoch, plans[key] = epoch, plan
         return plan
 
     def exact(self, shapes: tuple[Shape, ...], nbytes: int) -> Plan:
-        return Plan(shapes, nbytes, self._bucket(shapes))
+        return Plan(shapes, nbytes, self._bucket(shapes), epoch=self.epoch)
 
     def _padded(self, shapes: tuple[Shape, ...], nbytes: int) -> Plan | None:
         if (exact := self.buckets.get(shapes)) is not None and (exact.lanes or exact.building):

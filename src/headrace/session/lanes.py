@@ -26,6 +26,8 @@ class Lane:
         self.stream = self.on = instance.stream
         self.last: Event | None = None
         """After the latest request, which ran on the stream `on`. None until that request is wholly queued."""
+        self.caller: Stream | None = None
+        """The caller's stream that picked this lane last. Its requests follow each other, so they need no other."""
         self.lock = threading.Lock()
         self.graph: Handle = None
         self.buffers: list[Lease] = []
@@ -76,14 +78,14 @@ class Bucket:
             return None
         lane = lanes[0]
         if (last := lane.last) is not None and last.finished:
-            lane.turn = next(_turns)
+            lane.turn, lane.caller = next(_turns), given
             return lane
         if given is not None:
             for lane in lanes:
-                if lane.on is given:
+                if lane.caller is given:
                     return lane
         lane = min(lanes, key=_turn_of)
-        lane.turn = next(_turns)
+        lane.turn, lane.caller = next(_turns), given
         if (last := lane.last) is None or not last.done():
             self.crowding += 1
         return lane

@@ -57,6 +57,8 @@ class Plan:
     packing: Packing | None = None
     """Of the exact shapes."""
     readouts: dict[Want, Readout] = field(default_factory=dict)
+    epoch: int = 0
+    """Of the catalog when this was made. An older plan is still right, but its bucket may not be worth building."""
 
     def readout(self, want: Want) -> Readout:
         """From the buffers of any captured lane of the bucket."""

@@ -20,6 +20,7 @@ from headrace.session.evidence import Experiment
 from headrace.session.lanes import Bucket, Lane
 from headrace.session.options import Options
 from headrace.session.packing import Packing
+from headrace.session.plan import Plan
 from headrace.session.policy import Candidate, Policy, Verdict
 from headrace.session.routes import on_host
 from headrace.shapes.padding import pad
@@ -85,8 +86,8 @@ class Promoter:
             if candidate.trials >= _TRIES:
                 candidate.verdict = Verdict(False, f"its experiment could not run ({error})")
         finally:
-            candidate.testing = False
             self._catalog.forget_plans()
+            candidate.testing = False
         if candidate.named and candidate.verdict and not candidate.verdict.pads:
             fix = "" if self._options.lossy else " lossy=True pads it all the same."
             log.warning(
@@ -94,10 +95,11 @@ class Promoter:
             )
         yield None
 
-    def consider(self, bucket: Bucket, values: list[Any]) -> None:
+    def consider(self, plan: Plan, values: list[Any]) -> None:
         """After a request that found no lane."""
+        bucket = plan.bucket
         if bucket.uses >= 2 and bucket.requests >= bucket.due and not bucket.building:
-            waiting = self.pending >= _MOST_PENDING or self._policy.testing
+            waiting = self.pending >= _MOST_PENDING or self._policy.testing or plan.epoch != self._catalog.epoch
             if not waiting and self._options.graphs != "warmup" and self._admits(bucket):
                 self.promote(bucket, values)
 

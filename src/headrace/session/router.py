@@ -112,7 +112,7 @@ class Router:
         shapes = tuple(value.shape for value in values)
         nbytes = self.intake.check(self.intake.required, shapes)
         pads = self.plain_reason is None and self.promoter.by_shape
-        for candidate in self.policy.to_test(shapes) if pads else ():
+        for candidate in self.policy.to_test(shapes) if pads or (self.options.named and not self.plain_reason) else ():
             self.promoter.test(candidate, values)
         return self.catalog.plan(key, shapes, nbytes, pads)
 
@@ -182,7 +182,7 @@ class Router:
         if bucket.crowding >= CROWDED and not self.is_direct:
             promoter.widen(bucket, values)
         if promoter.by_shape and not plan.bucket.lanes:
-            promoter.consider(plan.bucket, values)
+            promoter.consider(plan, values)
         if promoter.obstacle is None or (promoter.by_shape and lane is None):
             self.counts.cold_runs += 1
         else:
