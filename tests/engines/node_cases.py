@@ -38,7 +38,7 @@ def collect():
         ((inputs, _),) = test.data_sets
         feed = {declared.name: _as_array(value) for declared, value in zip(test.model.graph.input, inputs, strict=True)}
         cases.append(Case(test.name, _restamped(test.model).SerializeToString(), feed))
-    return cases
+    return sorted(cases, key=lambda case: "_expanded" in case.name)  # a run that is cut short loses only repeats
 
 
 def _as_array(value):

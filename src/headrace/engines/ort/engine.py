@@ -48,7 +48,7 @@ class OrtEngine:
         self._session = self._first_session(stream)
         self.traits = self._read_traits(proto)
         self._always_waits = self.traits.capture_obstacle is not None
-        self._has_bfloat16 = any(str(s.dtype) == "bfloat16" for s in (*self.traits.inputs, *self.traits.outputs))
+        self._bfloat16 = {s.name for s in (*self.traits.inputs, *self.traits.outputs) if str(s.dtype) == "bfloat16"}
         self.shared: Instance = OrtInstance(self._session, stream, self._always_waits)
 
     def _first_session(self, stream: Stream) -> Any:
@@ -70,6 +70,15 @@ class OrtEngine:
         assert self._folder is not None
         return Path(self._folder, "model.onnx")
 
+    def _open_output_shapes(self) -> onnx.ModelProto:
+        """Exporters leave stale sizes on outputs. A plain run ignores them, but a bound one is refused."""
+        optimised = onnx.load(self._optimised, load_external_data=False)
+        for value in (*optimised.graph.output, *optimised.graph.value_info):
+            for dim in value.type.tensor_type.shape.dim:
+                dim.ClearField("dim_value")
+        self._optimised.write_bytes(optimised.SerializeToString())
+        return optimised
+
     def _read_traits(self, proto: onnx.ModelProto) -> Traits:
         inputs, outputs = signature(proto.graph)
         by_name = {f"tensor({onnx.TensorProto.DataType.Name(kind).lower()})": dtype for kind, dtype in DTYPES.items()}
@@ -79,7 +88,7 @@ class OrtEngine:
         traits = Traits(inputs, outputs, copies * weight_bytes(proto), plain_reason=_plain_reason(inputs, outputs))
         if traits.plain_reason is not None:
             return traits
-        running = proto if self._folder is None else onnx.load(self._optimised, load_external_data=False)
+        running = proto if self._folder is None else self._open_output_shapes()
         obstacle, host_inputs = screen.capture_obstacle(running), set()
         if not self._device.driver.is_host:
             session = self._session
@@ -101,7 +110,7 @@ class OrtEngine:
     def run(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
         if (session := self._session) is None:
             raise ClosedError("the session is closed")
-        return run_on_host(session, feed, outputs, self._has_bfloat16)
+        return run_on_host(session, feed, outputs, self._bfloat16)
 
     def run_on_cpu(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
         if self._device.driver.is_host:
@@ -114,7 +123,7 @@ class OrtEngine:
                 options.add_session_config_entry("session.force_spinning_stop", "1")  # staging needs those cores
                 self._cpu_session = self._settings.create(self._source.content, options, None)
             session = self._cpu_session
-        return run_on_host(session, feed, outputs, self._has_bfloat16)
+        return run_on_host(session, feed, outputs, self._bfloat16)
 
     def share_weights(self) -> None:
         if self._weights is not None:

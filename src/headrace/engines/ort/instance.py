@@ -37,12 +37,15 @@ def our_errors() -> Iterator[None]:
         raise translate(error)  # noqa: B904
 
 
-def run_on_host(session: Any, feed: Mapping[str, Any], outputs: Sequence[str], has_bfloat16: bool) -> list[Any]:
+def run_on_host(session: Any, feed: Mapping[str, Any], outputs: Sequence[str], bfloat16: set[str]) -> list[Any]:
+    """`bfloat16` names the inputs and outputs of that type, which `run` does not know."""
     try:
-        if not has_bfloat16:
+        if not bfloat16:
             return session.run(outputs, feed)  # type: ignore[no-any-return]
-        # `run` knows only NumPy's own types.
-        values = session.run_with_ort_values(outputs, {name: _ort_value(array) for name, array in feed.items()})
+        if bfloat16.isdisjoint(outputs):
+            return list(session.run(outputs, {n: _ort_value(v) if n in bfloat16 else v for n, v in feed.items()}))
+        wrapped = {name: v if isinstance(v, ort.OrtValue) else _ort_value(v) for name, v in feed.items()}
+        values = session.run_with_ort_values(outputs, wrapped)
         return [host_array(v.data_ptr(), tuple(v.shape()), DTYPES[v.element_type()]).copy() for v in values]
     except Exception as error:
         raise translate(error)  # noqa: B904
