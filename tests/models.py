@@ -33,8 +33,8 @@ EXACT = {"use_tf32": 0}
 
 def open_session(source, device, **keywords):
     """On the staged routes, even on a CPU device, and at full precision, so that routes can be compared closely."""
-    defaults = {"graphs": True, "cold": "device", "options": {} if device.driver.is_host else EXACT}
-    return hr.Session(source, device, **defaults | keywords)
+    options = {"intra_op_num_threads": 1} | ({} if device.driver.is_host else EXACT)  # idle pools would spin
+    return hr.Session(source, device, **{"graphs": True, "cold": "device", "options": options} | keywords)
 
 
 def plain(source, device=None):

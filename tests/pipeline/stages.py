@@ -2,7 +2,7 @@
 
 import onnxruntime as ort
 
-from tests.models import EXACT, floats, model, open_session
+from tests.models import floats, model, open_session
 
 
 def dense(inputs, outputs, seed=0):
@@ -21,14 +21,8 @@ def line(count):
 DIAMOND = [dense("x0", "a"), dense("a", "left", 1), dense("a", "right", 2), dense("left right", "y", 3)]
 
 
-def stage(source, device, **keywords):
-    """With one thread: a pool for each of so many sessions would spin for longer than the tests take."""
-    options = {"intra_op_num_threads": 1} | ({} if device.driver.is_host else EXACT)
-    return open_session(source, device, options=options, **keywords)
-
-
 def sessions(sources, device, **keywords):
-    return [stage(source, device, **keywords) for source in sources]
+    return [open_session(source, device, **keywords) for source in sources]
 
 
 def chained(sources):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from tests.models import add_one, assert_same, floats, model
-from tests.pipeline.stages import DIAMOND, chained, feeds, line, sessions, stage
+from tests.models import add_one, assert_same, floats, model, open_session
+from tests.pipeline.stages import DIAMOND, chained, feeds, line, sessions
 from tests.watched import cpu_devices
 
 TABLE = floats(5, 4)
@@ -29,7 +29,7 @@ def lookup_pipeline(order, layout):
     """On the CPU, where an index out of range fails while the stream runs. A GPU reads zeros instead."""
     devices = cpu_devices(2, order)
     places = [devices[0], devices[layout == "two devices"], devices[0]]
-    stages = list(map(stage, [LOOKUP, add_one(), add_one("y", "z")], places))
+    stages = list(map(open_session, [LOOKUP, add_one(), add_one("y", "z")], places))
 
     def checked(y):
         assert np.allclose(y, TABLE[[1, 3]] + 1), "a function was given what a failed stage left behind"
@@ -76,7 +76,7 @@ def test_a_functions_error_keeps_its_type_and_names_the_stage(device):
             raise KeyError("negative")
         return {"y": y}
 
-    pipeline = hr.Pipeline([stage(add_one(), device), picky, stage(add_one("y", "z"), device)])
+    pipeline = hr.Pipeline([open_session(add_one(), device), picky, open_session(add_one("y", "z"), device)])
     good, bad = ({"x": np.full((1, 4), value, np.float32)} for value in (1, -5))
     for call in CALLS.values():
         with pytest.raises(KeyError, match=r"in stage 2 \(picky\)"):

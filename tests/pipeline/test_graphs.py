@@ -6,8 +6,8 @@ from inspect import Parameter, Signature
 import pytest
 
 import headrace as hr
-from tests.models import assert_same, floats
-from tests.pipeline.stages import DIAMOND, chained, dense, feeds, line, stage
+from tests.models import assert_same, floats, open_session
+from tests.pipeline.stages import DIAMOND, chained, dense, feeds, line
 from tests.watched import cpu_devices
 
 
@@ -23,7 +23,7 @@ def linked(count, seed, peers):
 def test_stages_on_three_devices(seed, peers):
     sources, output = (DIAMOND, "y") if seed % 2 else (line(4), "x4")
     devices, expected, many = linked(3, seed, peers), chained(sources), feeds(8)
-    pipeline = hr.Pipeline([stage(source, devices[index % 3]) for index, source in enumerate(sources)])
+    pipeline = hr.Pipeline([open_session(source, devices[index % 3]) for index, source in enumerate(sources)])
     assert_same(pipeline.run(many[0]), expected(many[0], output))
     pipeline.warmup(many[0])
     assert (devices[0].route_to(devices[1]) == "direct") == peers
@@ -62,7 +62,9 @@ def check_random_graph(seed, devices):
         keywords = {"eager": {"graphs": False}, "padded": {"buckets": {"n": [draw.randint(3, 5)]}}}.get(kind, {})
         is_function = kind == "function"
         stages.append(
-            as_function(source, inputs, outputs) if is_function else stage(source, draw.choice(devices), **keywords)
+            as_function(source, inputs, outputs)
+            if is_function
+            else open_session(source, draw.choice(devices), **keywords)
         )
         unread = {name: None for name in unread if name not in inputs} | dict.fromkeys(outputs)
         known += outputs

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from tests.models import add_one, assert_same, counted, floats, model
-from tests.pipeline.stages import DIAMOND, chained, dense, feeds, line, sessions, stage
+from tests.models import add_one, assert_same, counted, floats, model, open_session
+from tests.pipeline.stages import DIAMOND, chained, dense, feeds, line, sessions
 from tests.watched import cpu_devices, delay, stalled
 
 GRAPHS = {"line": (line(3), "x3"), "diamond": (DIAMOND, "y")}
@@ -80,7 +80,7 @@ def test_outputs_from_any_stage_come_in_the_order_asked_and_run_only_what_they_n
 
 def test_stages_pad_to_buckets_of_their_own(device):
     sources, sizes = line(3), ([4, 8], [3, 8], [6])
-    stages = [stage(source, device, buckets={"n": n}) for source, n in zip(sources, sizes, strict=True)]
+    stages = [open_session(source, device, buckets={"n": n}) for source, n in zip(sources, sizes, strict=True)]
     pipeline, expected = hr.Pipeline(stages), chained(sources)
     pipeline.warmup(*[{"x0": floats(rows, 4)} for rows in (3, 6)])
     for rows in [6, 1, 2, 3, 4, 5] * 2:
@@ -94,8 +94,8 @@ def test_stages_pad_to_buckets_of_their_own(device):
 def test_a_later_stage_gets_its_own_fill_and_not_the_earlier_ones_padding(device):
     negate = model("(float[n, t] x) => (float[n, t] y) { y = Neg(x) }")
     total = model("(float[n, t] y) => (float[n] z) { z = ReduceSum<keepdims = 0>(y, axes) }", axes=[1])
-    first = stage(negate, device, buckets={"n": [4], "t": [6]}, pad={"x": 5})
-    second = stage(total, device, buckets={"n": [3], "t": [8]}, pad={"y": 2}, lossy=True)
+    first = open_session(negate, device, buckets={"n": [4], "t": [6]}, pad={"x": 5})
+    second = open_session(total, device, buckets={"n": [3], "t": [8]}, pad={"y": 2}, lossy=True)
     pipeline = hr.Pipeline([first, second])
     pipeline.warmup({"x": floats(2, 5)})
     for shape in [(3, 6), (2, 3), (1, 5)] * 2:
@@ -108,7 +108,7 @@ def test_a_function_between_sessions_gets_arrays_and_costs_one_more_wait(device)
         assert type(y) is np.ndarray
         return {"h": y[::-1]}
 
-    pipeline = hr.Pipeline([stage(add_one(), device), flip, stage(add_one("h", "z"), device)])
+    pipeline = hr.Pipeline([open_session(add_one(), device), flip, open_session(add_one("h", "z"), device)])
     x = floats(3, 4)
     pipeline.warmup({"x": -x})
     counts = counted(pipeline, lambda: assert_same(pipeline.run({"x": x}), {"z": x[::-1] + 2}))
@@ -141,7 +141,7 @@ def test_tensors_go_in_and_out_with_no_host_copy(device, warm):
 
 
 def test_a_function_may_take_and_give_tensors(device):
-    pipeline = hr.Pipeline([lambda raw: {"x": device.upload(-raw), "kept": raw}, stage(add_one(), device)])
+    pipeline = hr.Pipeline([lambda raw: {"x": device.upload(-raw), "kept": raw}, open_session(add_one(), device)])
     x = floats(2, 4)
     for to in ("host", "device"):
         assert_same(pipeline.run({"raw": device.upload(x)}, to=to), {"kept": x, "y": 1 - x})

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from tests.models import GEMM, add_one, assert_same, floats, model
-from tests.pipeline.stages import dense, stage
+from tests.models import GEMM, add_one, assert_same, floats, model, open_session
+from tests.pipeline.stages import dense
 
 X = floats(2, 4)
 
@@ -15,7 +15,7 @@ def on_cpu(*steps):
 
 
 def test_connect_renames_an_input(device):
-    first, second = stage(add_one("x", "y"), device), stage(add_one("hidden", "z"), device)
+    first, second = open_session(add_one("x", "y"), device), open_session(add_one("hidden", "z"), device)
     pipeline = hr.Pipeline([first, second], connect={"hidden": "y"})
     assert [spec.name for spec in pipeline.inputs] == ["x"]
     assert_same(pipeline.run({"x": X}), {"z": X + 2})
@@ -24,7 +24,7 @@ def test_connect_renames_an_input(device):
 
 
 def test_one_session_as_several_stages(device):
-    pipeline = hr.Pipeline([stage(add_one(), device)] * 3, connect={"x": "y"})
+    pipeline = hr.Pipeline([open_session(add_one(), device)] * 3, connect={"x": "y"})
     assert_same(pipeline.run({"x": X}), {"y": X + 3})
     pipeline.warmup({"x": X})
     assert_same(pipeline.run({"x": -X}), {"y": 3 - X})
@@ -48,7 +48,7 @@ def test_a_function_names_its_value_or_replaces_an_earlier_one():
 def test_a_stage_of_strings_runs_beside_a_device_stage(device):
     parse = model("(string[n, 4] text) => (float[n, 4] x) { x = Cast<to = 1>(text) }")
     show = model("(float[n, 4] y) => (string[n, 4] shown) { shown = Cast<to = 8>(y) }")
-    pipeline = hr.Pipeline([stage(source, device) for source in (parse, add_one(), show)])
+    pipeline = hr.Pipeline([open_session(source, device) for source in (parse, add_one(), show)])
     assert pipeline.run({"text": [["1", "2", "3", "4"]]})["shown"].tolist() == [["2", "3", "4", "5"]]
     places = [line.split(" runs on ")[1] for line in pipeline.explain().splitlines() if line.startswith("Stage")]
     assert places == ["the host.", "stream 1.", "the host."]
@@ -56,7 +56,7 @@ def test_a_stage_of_strings_runs_beside_a_device_stage(device):
 
 def test_the_feed_may_override_a_later_stages_initializer(device):
     shift = model("(float[n, 4] y, float[4] b) => (float[n, 4] z) { z = Add(y, b) }", b=np.ones(4, "f"))
-    pipeline = hr.Pipeline([stage(source, device) for source in (add_one(), shift, add_one("z", "w"))])
+    pipeline = hr.Pipeline([open_session(source, device) for source in (add_one(), shift, add_one("z", "w"))])
     pipeline.warmup({"x": X})
     for feed, shifted in [({"x": X}, 1), ({"x": X, "b": X[0]}, X[0]), ({"x": X}, 1)]:
         assert_same(pipeline.run(feed), {"w": X + 2 + shifted})
@@ -90,7 +90,7 @@ def test_a_bad_pipeline_is_refused_when_made(name):
 
 
 def test_bad_requests_are_named_and_leave_the_pipeline_working(device):
-    pipeline = hr.Pipeline([stage(source, device) for source in (add_one(), dense("y b", "z"))])
+    pipeline = hr.Pipeline([open_session(source, device) for source in (add_one(), dense("y b", "z"))])
     good = {"x": X, "b": X}
     expected = pipeline.run(good)
     for feed, outputs, message in [

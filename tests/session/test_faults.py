@@ -157,3 +157,20 @@ def test_a_forked_child_is_told_to_spawn_and_its_parent_goes_on(name):
         print(session.run(filled(1, 9))["y"].max())
     """
     assert run_program(program, name) == "True\n2.0\n"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [True, False])
+def test_closing_with_the_engines_pinned_tables_pending_does_not_abort(graphs):
+    program = f"""
+        names = [f"x{{index}}" for index in range(64)]  # so many, and of unequal widths, that Concat uploads tables
+        inputs = ", ".join(f"float[n, {{1 + index % 3}}] {{name}}" for index, name in enumerate(names))
+        source = model(f"({{inputs}}) => (float[n, 127] y) {{{{ y = Concat<axis = 1>({{', '.join(names)}}) }}}}")
+        for turn in range(8):
+            with hr.Session(source, DEVICE, graphs={graphs}, cold="device") as session:
+                for rows in range(1, 40 + turn):
+                    feed = {{name: floats(rows, 1 + index % 3) for index, name in enumerate(names)}}
+                    assert (session.run(feed)["y"] == np.hstack(list(feed.values()))).all()
+        print("closed")
+    """
+    assert run_program(program, "cuda:0") == "closed\n"

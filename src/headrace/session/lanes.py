@@ -46,6 +46,7 @@ class Lane:
             graph, self.graph = self.graph, None
             if graph is not None:
                 self.stream.device.driver.destroy_graph(graph)
+            instance.close()
             self.buffers, self.binding = [], None
             del instance
             self.stream.device.sweep()

@@ -41,6 +41,7 @@ class OrtEngine:
         self._device, self._pools, self._settings = device, pools, Settings(options)
         self._folder = mkdtemp(prefix="headrace-") if instances else None
         self._remove_folder = weakref.finalize(self, _remove, self._folder, os.getpid())
+        self._on_host = device.driver.is_host
         self._weights: dict[str, Any] | None = None
         self._cpu_session: Any = None
         self._creating = threading.Lock()
@@ -49,7 +50,13 @@ class OrtEngine:
         self.traits = self._read_traits(proto)
         self._always_waits = self.traits.capture_obstacle is not None
         self._bfloat16 = {s.name for s in (*self.traits.inputs, *self.traits.outputs) if str(s.dtype) == "bfloat16"}
-        self.shared: Instance = OrtInstance(self._session, stream, self._always_waits)
+        self._shared: OrtInstance | None = OrtInstance(self._session, stream, self._always_waits)
+
+    @property
+    def shared(self) -> OrtInstance:
+        if (shared := self._shared) is None:
+            raise ClosedError("the session is closed")
+        return shared
 
     def _first_session(self, stream: Stream) -> Any:
         options = self._settings.session_options()
@@ -90,7 +97,7 @@ class OrtEngine:
             return traits
         running = proto if self._folder is None else self._open_output_shapes()
         obstacle, host_inputs = screen.capture_obstacle(running), set()
-        if not self._device.driver.is_host:
+        if not self._on_host:
             session = self._session
             host_inputs = _on_host(session.get_inputs(), session.get_input_memory_infos())
             host_inputs &= screen.consumed_names(running)
@@ -102,18 +109,18 @@ class OrtEngine:
             axes=tuple(trace_axes(proto)),
             capture_obstacle=obstacle,
             host_inputs=frozenset(host_inputs),
-            replans=screen.has_convolution(running) and not is_random and not self._device.driver.is_host,
+            replans=screen.has_convolution(running) and not is_random and not self._on_host,
             is_random=is_random,
             shares_statistics=shares_statistics(proto),
         )
 
     def run(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
-        if (session := self._session) is None:
-            raise ClosedError("the session is closed")
-        return run_on_host(session, feed, outputs, self._bfloat16)
+        if self._on_host:
+            return run_on_host(self.shared.session, feed, outputs, self._bfloat16)
+        return self.shared.run_plain(feed, outputs, self._bfloat16)
 
     def run_on_cpu(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
-        if self._device.driver.is_host:
+        if self._on_host:
             return self.run(feed, outputs)
         with self._creating, our_errors():
             if self._session is None:
@@ -143,7 +150,7 @@ class OrtEngine:
     def instance(self, stream: Stream) -> Instance:
         options = self._settings.session_options()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if not self._always_waits and not self._device.driver.is_host:
+        if not self._always_waits and not self._on_host:
             options.enable_mem_pattern = False  # it would allocate the working memory a second time
             options.intra_op_num_threads = 1  # nothing runs on the CPU, so it needs no thread pool
         for name, value in (self._weights or {}).items():
@@ -157,8 +164,7 @@ class OrtEngine:
 
     def close(self) -> None:
         with self._creating:
-            self._session = self._cpu_session = self._weights = None
-            del self.shared
+            self._session = self._cpu_session = self._weights = self._shared = None
         self._remove_folder()
 
 

@@ -53,8 +53,9 @@ class Settings:
         if stream is None or stream.device.driver.is_host:
             return session_class(model, options, ["CPUExecutionProvider"], enable_fallback=False)
         _load_cuda()
-        provider = {**defaults, **self._provider, "device_id": stream.device.driver.index}
-        provider["user_compute_stream"] = str(stream.handle)
+        provider = {**defaults, **self._provider, "user_compute_stream": str(stream.handle)}
+        if index := stream.device.driver.index:  # naming even the default makes it warn about plugins
+            provider["device_id"] = index
         with no_capture:  # creating the provider waits for the whole device
             session = session_class(model, options, [(_CUDA, provider)], enable_fallback=False)
         if _CUDA not in session.get_providers():
