@@ -1,10 +1,15 @@
 """Models that plain ONNX Runtime runs although their signature is unusual."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
+import onnx
 import onnxruntime as ort
+import pytest
 
-from tests.models import assert_same, counted, floats, model, open_session, plain
+from headrace.engines.ort import anchor
+from tests.models import GEMM, assert_same, counted, floats, model, open_session, plain
 
 
 def test_an_output_shape_that_was_declared_wrongly_still_replays(device):
@@ -29,3 +34,17 @@ def test_bfloat16_comes_out_of_a_type_that_only_the_engines_values_hold(device):
     with open_session(source, device) as session:
         results = session.run({"x": ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, 17)})
     np.testing.assert_array_equal(results["y"], array.astype(ml_dtypes.bfloat16), strict=True)
+
+
+@pytest.mark.parametrize("ir_version", [3, 9])
+def test_the_anchor_is_released_with_its_session_and_no_sooner(ir_version, tmp_path):
+    proto, waits, saved = onnx.load_from_string(GEMM), [], str(tmp_path / "optimised.onnx")
+    proto.ir_version = ir_version
+    for source in (anchor.with_anchor(proto), saved):
+        options = ort.SessionOptions()
+        options.optimized_model_filepath = "" if source is saved else saved
+        create = functools.partial(ort.InferenceSession, source, options, ["CPUExecutionProvider"])
+        session = anchor.create_anchored(create, options, lambda: waits.append("wait"))
+        assert session.run(["y"], {"x": floats(2, 4)})[0].shape == (2, 3) and not waits
+        del session
+        assert waits.pop() and not waits

@@ -159,18 +159,30 @@ def test_a_forked_child_is_told_to_spawn_and_its_parent_goes_on(name):
     assert run_program(program, name) == "True\n2.0\n"
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("graphs", [True, False])
-def test_closing_with_the_engines_pinned_tables_pending_does_not_abort(graphs):
+@devices
+def test_sessions_end_cleanly_with_the_engines_pinned_tables_pending(name, tmp_path):
     program = f"""
+        import contextlib, onnx, pytest
         names = [f"x{{index}}" for index in range(64)]  # so many, and of unequal widths, that Concat uploads tables
         inputs = ", ".join(f"float[n, {{1 + index % 3}}] {{name}}" for index, name in enumerate(names))
-        source = model(f"({{inputs}}) => (float[n, 127] y) {{{{ y = Concat<axis = 1>({{', '.join(names)}}) }}}}")
-        for turn in range(8):
-            with hr.Session(source, DEVICE, graphs={graphs}, cold="device") as session:
-                for rows in range(1, 40 + turn):
-                    feed = {{name: floats(rows, 1 + index % 3) for index, name in enumerate(names)}}
-                    assert (session.run(feed)["y"] == np.hstack(list(feed.values()))).all()
+        steps = f"all = Concat<axis = 1>({{', '.join(names)}}) y = MatMul(all, w) z = Reshape(y, pairs)"
+        weights = {{"w": np.eye(127, dtype=np.float32), "pairs": np.array([-1, 2])}}
+        source = model(f"({{inputs}}) => (float[n, 127] y, float[m, 2] z) {{{{ {{steps}} }}}}", **weights)
+        path = {str(tmp_path / "model.onnx")!r}
+        onnx.save(onnx.load_from_string(source), path, save_as_external_data=True)
+
+        def feed(rows):
+            return {{name: floats(rows, 1 + index % 3) for index, name in enumerate(names)}}
+
+        for given in (source, path):
+            for graphs, last_rows in [(True, 2), (False, 2), (True, 3)]:
+                with open_session(given, DEVICE, graphs=graphs, buckets=None) as session:
+                    session.warmup(feed(2))
+                    for rows in range(2, 20, 2):
+                        assert (session.run(feed(rows))["y"] == np.hstack(list(feed(rows).values()))).all()
+                    with pytest.raises(hr.HeadraceError) if last_rows % 2 else contextlib.nullcontext():
+                        session.run(feed(last_rows))
+        survivor = open_session(source, DEVICE).run(feed(2), to="device")
         print("closed")
     """
-    assert run_program(program, "cuda:0") == "closed\n"
+    assert run_program(program, name) == "closed\n"

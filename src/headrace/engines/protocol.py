@@ -43,16 +43,11 @@ class Instance(Protocol):
     def bind(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Callable[[], None]:
         """A call that queues one run over these tensors, fit for capture. The instance then runs no other shape."""
 
-    def close(self) -> None:
-        """Make it safe to let go of. Its queued runs are done, and no other will start."""
-
 
 class Engine(Protocol):
     traits: Traits
-
-    @property
-    def shared(self) -> Instance:
-        """Takes any shape, and so must never be captured."""
+    shared: Instance
+    """Takes any shape, and so must never be captured."""
 
     def run(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
         """The engine's own call, from host to host, on the shared instance."""

@@ -46,7 +46,6 @@ class Lane:
             graph, self.graph = self.graph, None
             if graph is not None:
                 self.stream.device.driver.destroy_graph(graph)
-            instance.close()
             self.buffers, self.binding = [], None
             del instance
             self.stream.device.sweep()

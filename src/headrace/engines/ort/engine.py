@@ -22,10 +22,10 @@ from headrace.device.device import Device, copy
 from headrace.device.pool import Pools
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
-from headrace.engines.ort import screen
+from headrace.engines.ort import anchor, screen
 from headrace.engines.ort.axes import shares_statistics, trace_axes
 from headrace.engines.ort.instance import OrtInstance, our_errors, run_on_host, translate
-from headrace.engines.ort.model import DTYPES, read, signature, weight_bytes
+from headrace.engines.ort.model import DTYPES, read, signature, tensors, weight_bytes
 from headrace.engines.ort.settings import Settings
 from headrace.engines.protocol import Instance, Traits
 from headrace.errors import ClosedError, EngineError, HeadraceError, ModelError
@@ -41,29 +41,27 @@ class OrtEngine:
         self._device, self._pools, self._settings = device, pools, Settings(options)
         self._folder = mkdtemp(prefix="headrace-") if instances else None
         self._remove_folder = weakref.finalize(self, _remove, self._folder, os.getpid())
-        self._on_host = device.driver.is_host
         self._weights: dict[str, Any] | None = None
         self._cpu_session: Any = None
         self._creating = threading.Lock()
         stream = device.stream()
-        self._session = self._first_session(stream)
+        self._session = self._first_session(proto, stream)
         self.traits = self._read_traits(proto)
         self._always_waits = self.traits.capture_obstacle is not None
         self._bfloat16 = {s.name for s in (*self.traits.inputs, *self.traits.outputs) if str(s.dtype) == "bfloat16"}
-        self._shared: OrtInstance | None = OrtInstance(self._session, stream, self._always_waits)
+        self.shared: Instance = OrtInstance(self._session, stream, self._always_waits)
 
-    @property
-    def shared(self) -> OrtInstance:
-        if (shared := self._shared) is None:
-            raise ClosedError("the session is closed")
-        return shared
-
-    def _first_session(self, stream: Stream) -> Any:
+    def _first_session(self, proto: onnx.ModelProto, stream: Stream) -> Any:
         options = self._settings.session_options()
         if self._folder is not None:
             options.optimized_model_filepath = str(self._optimised)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
         try:
+            if any(tensor.external_data for tensor in tensors(proto)):
+                # It must load by its path, so it has no anchor. Freeing weights from outside the arena waits too.
+                options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+            elif self._folder is not None:
+                return self._create_anchored(anchor.with_anchor(proto), options, stream)
             return self._settings.create(self._source.content, options, stream)
         except HeadraceError:
             raise
@@ -72,18 +70,23 @@ class OrtEngine:
                 raise translated from error
             raise ModelError(f"ONNX Runtime cannot load {self._source.label}: {error}") from error
 
+    def _create_anchored(self, model: str | bytes, options: Any, stream: Stream, **defaults: str) -> Any:
+        wait = (lambda: None) if stream.device.driver.is_host else stream.synchronize
+        return anchor.create_anchored(lambda: self._settings.create(model, options, stream, **defaults), options, wait)
+
     @property
     def _optimised(self) -> Path:
         assert self._folder is not None
         return Path(self._folder, "model.onnx")
 
-    def _open_output_shapes(self) -> onnx.ModelProto:
+    def _prepare_optimised(self) -> onnx.ModelProto:
         """Exporters leave stale sizes on outputs. A plain run ignores them, but a bound one is refused."""
         optimised = onnx.load(self._optimised, load_external_data=False)
         for value in (*optimised.graph.output, *optimised.graph.value_info):
             for dim in value.type.tensor_type.shape.dim:
                 dim.ClearField("dim_value")
-        self._optimised.write_bytes(optimised.SerializeToString())
+        is_anchored = any(value.name == anchor.NAME for value in optimised.graph.output)
+        self._optimised.write_bytes(optimised.SerializeToString() if is_anchored else anchor.with_anchor(optimised))
         return optimised
 
     def _read_traits(self, proto: onnx.ModelProto) -> Traits:
@@ -95,13 +98,14 @@ class OrtEngine:
         traits = Traits(inputs, outputs, copies * weight_bytes(proto), plain_reason=_plain_reason(inputs, outputs))
         if traits.plain_reason is not None:
             return traits
-        running = proto if self._folder is None else self._open_output_shapes()
+        running = proto if self._folder is None else self._prepare_optimised()
         obstacle, host_inputs = screen.capture_obstacle(running), set()
-        if not self._on_host:
+        if not self._device.driver.is_host:
             session = self._session
             host_inputs = _on_host(session.get_inputs(), session.get_input_memory_infos())
             host_inputs &= screen.consumed_names(running)
-            for name in sorted(host_inputs | _on_host(session.get_outputs(), session.get_output_memory_infos())):
+            host_outputs = _on_host(session.get_outputs(), session.get_output_memory_infos()) - {anchor.NAME}
+            for name in sorted(host_inputs | host_outputs):
                 obstacle = obstacle or f"the engine handles {name!r} on the CPU"
         is_random = screen.is_random(running)
         return replace(
@@ -109,18 +113,18 @@ class OrtEngine:
             axes=tuple(trace_axes(proto)),
             capture_obstacle=obstacle,
             host_inputs=frozenset(host_inputs),
-            replans=screen.has_convolution(running) and not is_random and not self._on_host,
+            replans=screen.has_convolution(running) and not is_random and not self._device.driver.is_host,
             is_random=is_random,
             shares_statistics=shares_statistics(proto),
         )
 
     def run(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
-        if self._on_host:
-            return run_on_host(self.shared.session, feed, outputs, self._bfloat16)
-        return self.shared.run_plain(feed, outputs, self._bfloat16)
+        if (session := self._session) is None:
+            raise ClosedError("the session is closed")
+        return run_on_host(session, feed, outputs, self._bfloat16)
 
     def run_on_cpu(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
-        if self._on_host:
+        if self._device.driver.is_host:
             return self.run(feed, outputs)
         with self._creating, our_errors():
             if self._session is None:
@@ -150,13 +154,13 @@ class OrtEngine:
     def instance(self, stream: Stream) -> Instance:
         options = self._settings.session_options()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if not self._always_waits and not self._on_host:
+        if not self._always_waits and not self._device.driver.is_host:
             options.enable_mem_pattern = False  # it would allocate the working memory a second time
             options.intra_op_num_threads = 1  # nothing runs on the CPU, so it needs no thread pool
         for name, value in (self._weights or {}).items():
             options.add_initializer(name, value)
         with our_errors():
-            session = self._settings.create(
+            session = self._create_anchored(
                 str(self._optimised), options, stream, arena_extend_strategy="kSameAsRequested"
             )
         session.weights = self._weights  # it borrows them
@@ -164,7 +168,8 @@ class OrtEngine:
 
     def close(self) -> None:
         with self._creating:
-            self._session = self._cpu_session = self._weights = self._shared = None
+            self._session = self._cpu_session = self._weights = None
+            del self.shared
         self._remove_folder()
 
 

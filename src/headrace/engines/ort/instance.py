@@ -1,8 +1,7 @@
 """One ONNX Runtime session on one of our streams."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,8 @@ from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.engines.ort.model import DTYPES, ELEMENT_TYPES
 from headrace.errors import EngineError, HeadraceError, OutOfMemoryError
-from headrace.shapes.specs import Array, Shape
+from headrace.shapes.specs import Array
 
-_Arguments = dict[str, Array | tuple[int, Shape, int]]
 _RUNS_BETWEEN_WAITS = 64
 """Only a run that waits frees the pinned tables that earlier runs uploaded."""
 _OUT_OF_MEMORY = ("Failed to allocate memory", "out of memory", "is smaller than requested bytes")
@@ -58,33 +56,25 @@ def _ort_value(array: Array) -> Any:
 
 
 class OrtInstance:
-    """A run that does not wait leaves pinned tables behind, in a slot that the next run takes over.
-
-    A session that is destroyed with some left frees them in a callback on the stream, and that can abort the process.
-    Runs that overlap get a slot each, so all of those wait: then `close` has only one slot to empty.
-    """
-
     def __init__(self, session: Any, stream: Stream, always_waits: bool) -> None:
         """A model with steps on the host must wait: its next run would reuse host buffers that are still queued."""
         self.session, self.stream, self._always_waits = session, stream, always_waits
         driver = stream.device.driver
         self._where = ("cpu", 0) if driver.is_host else (driver.kind, driver.index)
-        self._runs = self._plain_runs = 0
-        self._turn = threading.Condition()
-        self._latest: tuple[_Arguments, Sequence[str]] | None = None
+        self._runs = 0
         self._no_wait = ort.RunOptions()
         self._no_wait.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
     def run(self, inputs: Mapping[str, Tensor | Array], outputs: Sequence[str]) -> list[Tensor]:
-        device, arguments = self.stream.device, _arguments(inputs)
+        device = self.stream.device
         self._runs += 1
+        options = None if self._always_waits or self._runs % _RUNS_BETWEEN_WAITS == 0 else self._no_wait
 
         def run() -> Any:
-            binding = self._binding(arguments, outputs)
-            with self._turn:
-                waits = self._always_waits or self._plain_runs or self._runs % _RUNS_BETWEEN_WAITS == 0
-                self._latest = self._latest if waits else (arguments, outputs)
-                self.session.run_with_iobinding(binding, None if waits else self._no_wait)
+            binding = self._bind_inputs(inputs)
+            for name in outputs:
+                binding.bind_output(name, *self._where)
+            self.session.run_with_iobinding(binding, options)
             return binding.get_outputs()
 
         with our_errors():
@@ -94,24 +84,11 @@ class OrtInstance:
                 for v in values
             ]
 
-    def run_plain(self, feed: Mapping[str, Any], outputs: Sequence[str], bfloat16: set[str]) -> list[Any]:
-        """Any number of threads may call this, beside the one that calls `run`."""
-        with self._turn:
-            self._plain_runs += 1
-        try:
-            return run_on_host(self.session, feed, outputs, bfloat16)
-        finally:
-            with self._turn:
-                self._plain_runs -= 1
-                self._turn.notify_all()
-
     def bind(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Callable[[], None]:
-        arguments = _arguments(inputs)
         with our_errors():
-            binding = self._binding(arguments, ())
+            binding = self._bind_inputs(inputs)
             for name, tensor in outputs.items():
                 binding.bind_output(name, *self._where, ELEMENT_TYPES[tensor.dtype], tensor.shape, tensor.address)
-        self._latest = arguments, list(outputs)
 
         def run() -> None:
             with our_errors():
@@ -119,32 +96,11 @@ class OrtInstance:
 
         return lambda: self.stream.device.driver.enqueue(run, self.stream.handle)
 
-    def close(self) -> None:
-        if self._latest is None or self.stream.device.driver.is_host:
-            return
-        stopped = ort.RunOptions()
-        stopped.terminate = True  # so no kernel reads the inputs, which may be gone
-        with self._turn:
-            self._turn.wait_for(lambda: not self._plain_runs)
-            with suppress(Exception):  # it reports that it was stopped
-                self.session.run_with_iobinding(self._binding(*self._latest), stopped)
-            self._latest = None
-        self.stream.synchronize()
-
-    def _binding(self, arguments: _Arguments, outputs: Sequence[str]) -> Any:
+    def _bind_inputs(self, inputs: Mapping[str, Tensor | Array]) -> Any:
         binding = self.session.io_binding()
-        for name, value in arguments.items():
+        for name, value in inputs.items():
             if isinstance(value, np.ndarray):
                 binding.bind_ortvalue_input(name, _ort_value(value))
             else:
-                binding.bind_input(name, *self._where, *value)
-        for name in outputs:
-            binding.bind_output(name, *self._where)
+                binding.bind_input(name, *self._where, ELEMENT_TYPES[value.dtype], value.shape, value.address)
         return binding
-
-
-def _arguments(inputs: Mapping[str, Tensor | Array]) -> _Arguments:
-    return {
-        name: value if isinstance(value, np.ndarray) else (ELEMENT_TYPES[value.dtype], value.shape, value.address)
-        for name, value in inputs.items()
-    }

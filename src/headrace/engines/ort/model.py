@@ -96,7 +96,11 @@ def _spec(value: onnx.ValueInfoProto, required: bool) -> Spec:
     return Spec(value.name, DTYPES.get(tensor.elem_type), dims if tensor.HasField("shape") else None, required, is_text)
 
 
+def tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    for graph in graphs(model.graph):
+        yield from graph.initializer
+        yield from (field.t for node in graph.node for field in node.attribute)
+
+
 def weight_bytes(model: onnx.ModelProto) -> int:
-    tensors = [tensor for graph in graphs(model.graph) for tensor in graph.initializer]
-    tensors += [field.t for graph in graphs(model.graph) for node in graph.node for field in node.attribute]
-    return sum(prod(t.dims) * DTYPES[t.data_type].itemsize for t in tensors if t.data_type in DTYPES)
+    return sum(prod(t.dims) * DTYPES[t.data_type].itemsize for t in tensors(model) if t.data_type in DTYPES)
