@@ -13,9 +13,8 @@ from benchmarks.workloads import Feed
 
 def open_session(model: bytes | Path, device: str, **cuda_options: str) -> ort.InferenceSession:
     provider, options = ("CPUExecutionProvider", {}) if device == "cpu" else ("CUDAExecutionProvider", cuda_options)
-    settings = ort.SessionOptions()
-    settings.log_severity_level = 3  # its warnings would be timed: some come from each convolution on each new shape
-    session = ort.InferenceSession(model, settings, [(provider, options)], enable_fallback=False)
+    ort.set_default_logger_severity(3)  # its warnings would be timed: some come from each convolution on each new shape
+    session = ort.InferenceSession(model, providers=[(provider, options)], enable_fallback=False)
     if provider not in session.get_providers():
         raise RuntimeError(f"ONNX Runtime could not load {provider}")
     return session
