@@ -16,7 +16,7 @@ from benchmarks.timing import interleave, settle
 from benchmarks.workloads import Feed, encoder, ocr, ranker
 
 RANKER_REQUESTS = 20_000
-ENCODER_BUCKETS = {"batch_size": [4, 8, 16, 24, 32], "sequence_length": [32, 64, 96, 128]}
+ENCODER_BUCKETS = {"batch_size": list(range(4, 33, 4)), "sequence_length": list(range(32, 129, 16))}
 OCR_BATCH = 6
 OCR_ROTATION = (320, 400, 480, 560, 640)
 OCR_WIDTHS = range(244, 644, 4)

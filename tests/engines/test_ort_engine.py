@@ -8,6 +8,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 
+import headrace as hr
 from headrace.engines.ort import anchor
 from tests.models import GEMM, assert_same, counted, floats, model, open_session, plain
 
@@ -28,7 +29,8 @@ def test_bfloat16_goes_in_beside_strings(device):
     assert {name: array.tolist() for name, array in results.items()} == {"y": [1, 2], "t": ["a"]}
 
 
-def test_bfloat16_comes_out_of_a_type_that_only_the_engines_values_hold(device):
+def test_bfloat16_comes_out_of_a_type_that_only_the_engines_values_hold():
+    device = hr.Device("cpu")  # on a GPU this cast writes float16 bits, in ONNX Runtime 1.30 itself
     source = model("(float8e4m3fn[2] x) => (bfloat16[2] y) { y = Cast<to = 16>(x) }", opset=19)
     array = np.array([1, 2], ml_dtypes.float8_e4m3fn)
     with open_session(source, device) as session:

@@ -10,7 +10,7 @@
 #include <stdatomic.h>
 #include <time.h>
 #ifdef __SSE2__
-#include <emmintrin.h>
+#include <immintrin.h>
 #define RELAX() _mm_pause()
 #define FENCE() _mm_sfence()
 #else
@@ -19,9 +19,10 @@
 #endif
 
 #define KIB 1024
+#define PAGE 4096
 #define MAX_HELPERS 15
 #define BYTES_PER_THREAD (64 * KIB)
-#define SPIN_NANOSECONDS 1500000 /* outlasts a short model, since waking a thread costs more than its share of a copy */
+#define SPIN_NANOSECONDS 3000000 /* outlasts a short model, since waking a thread costs more than its share of a copy */
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
@@ -44,13 +45,33 @@ typedef struct {
     _Alignas(64) atomic_llong next;
 } Job;
 
+#ifdef __SSE2__
+/* Whole cache lines, from four pages in turn: the processor prefetches within a page, so this keeps four going. */
+#define STREAM_LINES(store, load, Vector)                                                                  \
+    int64_t at = 0;                                                                                        \
+    for (; at + 4 * PAGE <= size; at += 4 * PAGE)                                                          \
+        for (int64_t lines = at; lines < at + PAGE; lines += 128)                                          \
+            for (int64_t page = lines; page < lines + 4 * PAGE; page += PAGE)                              \
+                for (size_t i = 0; i < 128 / sizeof(Vector); i++)                                          \
+                    store((Vector *)(to + page) + i, load((const Vector *)(from + page) + i));             \
+    for (; at < size; at += sizeof(Vector)) store((Vector *)(to + at), load((const Vector *)(from + at)))
+
+static void stream_narrow(char *to, const char *from, int64_t size) {
+    STREAM_LINES(_mm_stream_si128, _mm_loadu_si128, __m128i);
+}
+
+__attribute__((target("avx512f"))) static void stream_wide(char *to, const char *from, int64_t size) {
+    STREAM_LINES(_mm512_stream_si512, _mm512_loadu_si512, __m512i);
+}
+#endif
+
 static void copy_bytes(char *to, const char *from, int64_t size, int streaming) {
 #ifdef __SSE2__
     if (streaming && size >= 256) {
-        int64_t head = -(uintptr_t)to & 63;
+        int64_t head = -(uintptr_t)to & 63, lines = (size - head) & ~63;
         memcpy(to, from, head);
-        for (to += head, from += head, size -= head; size >= 64; to += 64, from += 64, size -= 64)
-            for (int i = 0; i < 4; i++) _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((const __m128i *)from + i));
+        (__builtin_cpu_supports("avx512f") ? stream_wide : stream_narrow)(to + head, from + head, lines);
+        to += head + lines, from += head + lines, size -= head + lines;
     }
 #endif
     memcpy(to, from, size);
