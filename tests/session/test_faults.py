@@ -69,6 +69,15 @@ def test_a_fatal_error_fails_every_pending_future_and_close_returns():
     session.close()
 
 
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background ignores Ctrl-C."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("kind", ["threads", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("wait", ["run", "result", "map", "slot"])
 def test_ctrl_c_ends_a_wait_and_frees_nothing_early(kind, wait):
