@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from headrace.device.stream import Event, Stream
     from headrace.device.tensor import Tensor
     from headrace.drivers import devices
+    from headrace.dropin.inference_session import InferenceSession
+    from headrace.dropin.swap import install, uninstall
     from headrace.pipeline import Pipeline
     from headrace.session.futures import Future
     from headrace.session.session import Session
@@ -32,6 +34,7 @@ __all__ = [
     "Event",
     "Future",
     "HeadraceError",
+    "InferenceSession",
     "InputError",
     "ModelError",
     "OutOfMemoryError",
@@ -41,18 +44,23 @@ __all__ = [
     "Tensor",
     "copy",
     "devices",
+    "install",
+    "uninstall",
 ]
 
 _HOMES = {
     "Device": "device.device",
     "Event": "device.stream",
     "Future": "session.futures",
+    "InferenceSession": "dropin.inference_session",
     "Pipeline": "pipeline",
     "Session": "session.session",
     "Stream": "device.stream",
     "Tensor": "device.tensor",
     "copy": "device.device",
     "devices": "drivers",
+    "install": "dropin.swap",
+    "uninstall": "dropin.swap",
 }
 
 

@@ -25,12 +25,14 @@ from headrace.device.tensor import Tensor
 from headrace.engines.ort import anchor, screen
 from headrace.engines.ort.axes import shares_statistics, trace_axes
 from headrace.engines.ort.instance import OrtInstance, our_errors, run_on_host, translate
-from headrace.engines.ort.model import DTYPES, read, signature, tensors, weight_bytes
+from headrace.engines.ort.model import DTYPES, read, signature, stamp, tensors, weight_bytes
 from headrace.engines.ort.settings import Settings
 from headrace.engines.protocol import Instance, Traits
 from headrace.errors import ClosedError, EngineError, HeadraceError, ModelError
 from headrace.shapes.layout import Layout
 from headrace.shapes.specs import Spec
+
+_COMPILED = "TensorRT is not known to be safe to capture"
 
 
 class OrtEngine:
@@ -39,7 +41,11 @@ class OrtEngine:
     ) -> None:
         self._source, proto = read(model)
         self._device, self._pools, self._settings = device, pools, Settings(options)
-        self._folder = mkdtemp(prefix="headrace-") if instances else None
+        self._stamp = stamp(self._source.content)
+        if self._settings.inherited is not None:
+            self._settings.inherited.check(proto)
+        self._is_compiled = self._settings.tensorrt is not None  # such a graph cannot be saved for more instances
+        self._folder = mkdtemp(prefix="headrace-") if instances and not self._is_compiled else None
         self._remove_folder = weakref.finalize(self, _remove, self._folder, os.getpid())
         self._weights: dict[str, Any] | None = None
         self._cpu_session: Any = None
@@ -57,7 +63,7 @@ class OrtEngine:
             options.optimized_model_filepath = str(self._optimised)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
         try:
-            if any(tensor.external_data for tensor in tensors(proto)):
+            if self._is_compiled or any(tensor.external_data for tensor in tensors(proto)):
                 # It must load by its path, so it has no anchor. Freeing weights from outside the arena waits too.
                 options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
             elif self._folder is not None:
@@ -99,7 +105,7 @@ class OrtEngine:
         if traits.plain_reason is not None:
             return traits
         running = proto if self._folder is None else self._prepare_optimised()
-        obstacle, host_inputs = screen.capture_obstacle(running), set()
+        obstacle, host_inputs = _COMPILED if self._is_compiled else screen.capture_obstacle(running), set()
         if not self._device.driver.is_host:
             session = self._session
             host_inputs = _on_host(session.get_inputs(), session.get_input_memory_infos())
@@ -108,12 +114,13 @@ class OrtEngine:
             for name in sorted(host_inputs | host_outputs):
                 obstacle = obstacle or f"the engine handles {name!r} on the CPU"
         is_random = screen.is_random(running)
+        uses_cudnn = not self._device.driver.is_host and not self._is_compiled
         return replace(
             traits,
             axes=tuple(trace_axes(proto)),
             capture_obstacle=obstacle,
             host_inputs=frozenset(host_inputs),
-            replans=screen.has_convolution(running) and not is_random and not self._device.driver.is_host,
+            replans=screen.has_convolution(running) and not is_random and uses_cudnn,
             is_random=is_random,
             shares_statistics=shares_statistics(proto),
         )
@@ -130,6 +137,8 @@ class OrtEngine:
             if self._session is None:
                 raise ClosedError("the session is closed")
             if self._cpu_session is None:
+                if stamp(self._source.content) != self._stamp:
+                    raise EngineError(f"{self._source.label} has changed since it was loaded")
                 options = self._settings.session_options()
                 options.add_session_config_entry("session.force_spinning_stop", "1")  # staging needs those cores
                 self._cpu_session = self._settings.create(self._source.content, options, None)

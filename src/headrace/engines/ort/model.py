@@ -1,6 +1,7 @@
 """Reading an ONNX model and its signature."""
 
 import os
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
@@ -28,6 +29,18 @@ class Source:
 
     content: str | bytes
     label: str
+
+
+def stamp(content: str | bytes) -> object:
+    """Changes when a model's file does. A small one can be rewritten within a tick of the clock, hence the checksum."""
+    if isinstance(content, bytes) or not os.path.isfile(content):
+        return None
+    try:
+        with open(content, "rb") as file:
+            status = os.fstat(file.fileno())
+            return status.st_ino, status.st_size, status.st_mtime_ns, zlib.crc32(file.read(1 << 20))
+    except OSError:
+        return None
 
 
 def read(model: object) -> tuple[Source, onnx.ModelProto]:

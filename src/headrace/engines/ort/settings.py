@@ -7,22 +7,31 @@ from typing import Any
 import onnxruntime as ort
 
 from headrace.device.stream import Stream, no_capture
+from headrace.engines.ort.inherited import Inherited
 from headrace.errors import DeviceError, InputError
 
-_CUDA = "CUDAExecutionProvider"
+CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 _OURS = {"device_id", "user_compute_stream", "has_user_compute_stream", "enable_cuda_graph", "optimized_model_filepath"}
 _OURS |= {"gpu_external_alloc", "gpu_external_free", "gpu_external_empty_cache", "do_copy_in_default_stream"}
 _FATAL_ONLY = 4  # its errors reach the caller as exceptions
 
 
 @cache
-def _load_cuda() -> None:
-    if _CUDA not in ort.get_available_providers():
+def load_cuda() -> None:
+    if CUDA not in ort.get_available_providers():
         raise DeviceError(
             f"onnxruntime {ort.__version__} has no CUDA provider; uninstall onnxruntime and onnxruntime-gpu, then "
             "install Headrace with its `cuda` extra, or pass device='cpu'"
         )
     ort.preload_dlls()
+
+
+def require_cuda(session: Any) -> None:
+    if CUDA not in session.get_providers():
+        raise DeviceError(
+            "ONNX Runtime could not load its CUDA provider, which needs cuBLAS, cuRAND and cuFFT of CUDA 13 and "
+            "cuDNN 9; install Headrace with its `cuda` extra, or pass device='cpu'"
+        )
 
 
 class Settings:
@@ -31,12 +40,15 @@ class Settings:
     def __init__(self, options: Mapping[str, Any]) -> None:
         if taken := sorted(_OURS.intersection(options)):
             raise InputError(f"options cannot set {taken[0]!r}: Headrace sets it; see Session's `device` and `graphs`")
+        options = dict(options)
+        self.inherited: Inherited | None = options.pop("inherited", None)
+        self.tensorrt = self.inherited.tensorrt if self.inherited else None
         self._attributes = {key: value for key, value in options.items() if hasattr(ort.SessionOptions, key)}
         self._entries = {key: str(value) for key, value in options.items() if "." in key}
         self._provider = {k: v for k, v in options.items() if k not in self._attributes and k not in self._entries}
 
     def session_options(self) -> Any:
-        options = ort.SessionOptions()
+        options = self.inherited.session_options() if self.inherited else ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         for key, value in self._attributes.items():
             try:
@@ -51,16 +63,17 @@ class Settings:
         """A session that works on `stream`, or on the CPU if there is none."""
         session_class = ort.capi.onnxruntime_inference_collection.InferenceSession
         if stream is None or stream.device.driver.is_host:
-            return session_class(model, options, ["CPUExecutionProvider"], enable_fallback=False)
-        _load_cuda()
-        provider = {**defaults, **self._provider, "user_compute_stream": str(stream.handle)}
+            return session_class(model, options, [CPU], enable_fallback=False)
+        load_cuda()
+        place = {"user_compute_stream": str(stream.handle)}
         if index := stream.device.driver.index:  # naming even the default makes it warn about plugins
-            provider["device_id"] = index
+            place["device_id"] = str(index)
+        providers = [(CUDA, {**defaults, **self._provider, **place})]
+        if self.tensorrt is not None:
+            providers.insert(0, (TENSORRT, {**self.tensorrt, **place}))
         with no_capture:  # creating the provider waits for the whole device
-            session = session_class(model, options, [(_CUDA, provider)], enable_fallback=False)
-        if _CUDA not in session.get_providers():
-            raise DeviceError(
-                "ONNX Runtime could not load its CUDA provider, which needs cuBLAS, cuRAND and cuFFT of CUDA 13 and "
-                "cuDNN 9; install Headrace with its `cuda` extra, or pass device='cpu'"
-            )
+            session = session_class(model, options, providers, enable_fallback=False)
+        require_cuda(session)
+        if self.tensorrt is not None and TENSORRT not in session.get_providers():
+            raise DeviceError("ONNX Runtime could not load its TensorRT provider on a stream of ours")
         return session

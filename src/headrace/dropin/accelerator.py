@@ -1,0 +1,100 @@
+"""The Headrace session beside a client's, from the first request until after the client has dropped its own."""
+
+import logging
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any
+
+from headrace.errors import HeadraceError, InputError
+from headrace.session.builder import Steps, builder
+from headrace.session.session import Session
+
+MOST_SUMMARIES = 256
+log = logging.getLogger("headrace")
+
+
+class Accelerator:
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.session: Session | None = None
+        self.opener: Callable[[], Session] | None = None
+        """Set until the first request, so that a client that only binds pays for no second session."""
+        self.passed_on: Counter[str] = Counter()
+        """The requests that were left to ONNX Runtime while there was a session, by reason."""
+        self._stats: dict[str, int] = {}
+        self._account = ""
+        self._lock = threading.RLock()
+
+    def prepare(self, opener: Callable[[], Session]) -> None:
+        self.step_aside("run() was not called with arrays")
+        self.opener = opener
+        self._list()
+
+    def decline(self, reason: str) -> None:
+        self.step_aside(reason)
+        self._list()
+        log.info("%s is left to ONNX Runtime: %s.", self.label, reason)
+
+    def _list(self) -> None:
+        if self not in list(_recent):
+            _recent.append(self)
+
+    def open(self) -> Session | None:
+        with self._lock:
+            if self.opener is not None:
+                try:
+                    self.session = self.opener()
+                except Exception as error:  # the client's session loaded, so it can serve whatever went wrong here
+                    self.give_up(error)
+                self.opener = None
+            return self.session
+
+    def give_up(self, error: Exception) -> None:
+        reason = str(error) if isinstance(error, HeadraceError) else repr(error)
+        self.step_aside(reason)
+        level = logging.INFO if isinstance(error, InputError) else logging.WARNING
+        log.log(level, "%s is left to ONNX Runtime: %s.", self.label, reason)
+
+    def step_aside(self, reason: str) -> None:
+        with self._lock:
+            self._close()
+            self._account = f"Left to ONNX Runtime: {reason.rstrip('.')}."
+
+    def _close(self) -> None:
+        with self._lock:
+            self.opener = None
+            if (session := self.session) is not None:
+                self._stats, self._account = self.stats(), self.explain()
+                self.session = None
+                session.close()
+
+    def close_later(self) -> None:
+        """A finalizer can run anywhere, also under a lock that closing needs."""
+
+        def steps() -> Steps:
+            self._close()
+            yield None
+
+        self.opener = None
+        if self.session is not None:
+            builder.add(None, steps(), first=True)
+
+    def stats(self) -> dict[str, int]:
+        if (session := self.session) is None:
+            return dict(self._stats)
+        return {**session.stats(), "passed_on": sum(list(self.passed_on.values()))}
+
+    def explain(self) -> str:
+        if (session := self.session) is None:
+            return self._account
+        lines = [f"Left to ONNX Runtime, {count:,} in all: {why}." for why, count in list(self.passed_on.items())]
+        return "\n".join([str(session.explain()), *lines])
+
+
+_recent: deque[Accelerator] = deque(maxlen=MOST_SUMMARIES)
+
+
+def summaries() -> list[dict[str, Any]]:
+    """The `model`, `stats` and `explain` of the latest drop-in sessions, alive or not, oldest first."""
+    return [{"model": each.label, "stats": each.stats(), "explain": each.explain()} for each in list(_recent)]

@@ -1,0 +1,48 @@
+"""Putting the subclass in the place of `onnxruntime.InferenceSession`, and taking it out again."""
+
+import sys
+from abc import ABCMeta
+from types import ModuleType
+from typing import Any
+
+from headrace.device.device import Device
+from headrace.dropin import inference_session
+from headrace.dropin.choice import Wishes, check_wishes
+
+_ORIGINAL = inference_session.OrtSession  # type: ignore[attr-defined]
+
+
+class InferenceSession(inference_session.InferenceSession, metaclass=ABCMeta):
+    """What `onnxruntime.InferenceSession` is after `install`."""
+
+    _wishes: Wishes | None = None
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> Any:
+        """Sessions that were made before the swap must still pass a client's `isinstance`."""
+        return issubclass(other, _ORIGINAL) if cls is InferenceSession else NotImplemented
+
+
+def install(device: str | Device | None = None, **keywords: Any) -> None:
+    """From now on, `onnxruntime.InferenceSession` makes Headrace's sessions. Another call replaces these arguments.
+
+    device: overrides the providers that clients ask for.
+    keywords: those of `Session`, but for `engine` and `options`. They apply to every model.
+    """
+    InferenceSession._wishes = check_wishes(device, **keywords)
+    _replace(_ORIGINAL, InferenceSession)
+
+
+def uninstall() -> None:
+    """Undo `install`. Sessions that exist stay as they are."""
+    InferenceSession._wishes = None  # for the subclasses and aliases that cannot be found
+    _replace(InferenceSession, _ORIGINAL)
+
+
+def _replace(old: type, new: type) -> None:
+    """In every module, since a client may have run `from onnxruntime import InferenceSession` already."""
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType) and name not in (__name__, _ORIGINAL.__module__):
+            names = object.__getattribute__(module, "__dict__")  # a lazy module loads on any other access
+            if names.get("InferenceSession") is old:
+                names["InferenceSession"] = new

@@ -1,0 +1,32 @@
+"""Opening a Headrace session that gives the same answers as a client's session."""
+
+from dataclasses import replace
+
+from headrace.dropin.choice import Providers, Wishes, carried
+from headrace.engines.ort.inherited import Inherited
+from headrace.engines.ort.model import stamp
+from headrace.engines.ort.settings import CPU, CUDA, TENSORRT
+from headrace.errors import InputError
+from headrace.session.session import Session
+
+
+def open_twin(
+    model: str | bytes, loaded: object, providers: Providers, inherited: Inherited, wishes: Wishes
+) -> Session:
+    """`loaded` is the model's stamp when the client loaded it, and `providers` are those that its session runs on."""
+    if stamp(model) != loaded:
+        raise InputError("its file has changed or gone since it was loaded")
+    first, cuda, keywords = next(iter(providers)), providers.get(CUDA, {}), dict(wishes.keywords)
+    device = wishes.device or ("cpu" if first == CPU else f"cuda:{providers[first].get('device_id', 0)}")
+    if 0 < (limit := int(cuda.get("gpu_mem_limit", 0))) < 1 << 62:
+        keywords.setdefault("memory_limit", limit)
+    tensorrt = carried(providers[TENSORRT]) if TENSORRT in providers else None
+    if tensorrt is not None:  # it has one instance, and perhaps a precision or a compiled graph that the CPU lacks
+        keywords |= {"buckets": None, "lanes": 1, "cold": "device"}
+    options = {**carried(cuda), "inherited": replace(inherited, tensorrt=tensorrt)}
+    session = Session(model, device, options=options, **keywords)
+    traits = session._router.traits
+    if traits.plain_reason is not None or traits.is_random:
+        session.close()
+        raise InputError(traits.plain_reason or "it draws random numbers, which two sessions would repeat")
+    return session

@@ -1,0 +1,114 @@
+"""What becomes of a client's providers. Those that need other hardware are tested by name, or with stand-ins."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import headrace as hr
+from headrace.dropin import choice
+from headrace.dropin.twin import open_twin
+from headrace.engines.ort import settings
+from headrace.engines.ort.inherited import Inherited
+from headrace.engines.ort.settings import CPU, CUDA, TENSORRT
+from tests.models import DEPTHWISE, EXACT, GEMM, assert_same, floats, plain
+from tests.watched import open_device
+
+NO_WISHES = choice.Wishes(None, {})
+SECOND_GPU = SimpleNamespace(driver=SimpleNamespace(is_host=False, index=1))
+CACHED = {"trt_engine_cache_enable": "True"}
+
+
+@pytest.mark.parametrize(
+    ("providers", "reason"),
+    [
+        ([(CUDA, {"enable_cuda_graph": False, "user_compute_stream": 0, "use_tf32": 0}), CPU], None),
+        ([TENSORRT, CUDA, CPU], None),
+        ([(CUDA, {"enable_cuda_graph": True}), CPU], "own graphs"),
+        ([(TENSORRT, {"trt_cuda_graph_enable": 1}), CUDA, CPU], "own graphs"),
+        ([(CUDA, {"user_compute_stream": "94001"}), CPU], "own stream"),
+        ([(CUDA, {"gpu_external_alloc": "94001"}), CPU], "own allocator"),
+        (["MIGraphXExecutionProvider", CPU], "cannot put MIGraphX"),
+        ([CPU, CUDA], "runs on the CPU"),
+    ],
+)
+def test_which_providers_are_driven(providers, reason):
+    named = choice.named_providers(providers, None)
+    obstacle = choice.obstacle(list(named), named, ort.SessionOptions(), NO_WISHES)
+    assert obstacle is None if reason is None else reason in obstacle
+
+
+def test_a_gpu_override_keeps_the_clients_cuda_options():
+    named = choice.named_providers([CPU, CUDA], [{}, {"device_id": 0, "use_tf32": 0}])
+    assert list(choice.replacement(named, None, SECOND_GPU).items()) == [
+        (CUDA, {"use_tf32": "0", "device_id": "1"}),
+        (CPU, {}),
+    ]
+
+
+def test_tensorrt_gets_staging_on_one_instance_without_padding_or_graphs():
+    wishes = choice.Wishes(open_device("late"), {"graphs": True, "lanes": 4})  # the CPU provider stands in
+    inherited = Inherited(ort.SessionOptions)
+    with open_twin(DEPTHWISE, None, {TENSORRT: CACHED, CUDA: {}, CPU: {}}, inherited, wishes) as session:
+        session.warmup({"x": floats(6, 4, 8, 8)})
+        for batch in (5, 6, 5, 6, 5):
+            feed = {"x": floats(batch, 4, 8, 8, seed=batch)}
+            assert_same(session.run(feed), plain(DEPTHWISE)(feed))
+        stats = session.stats()
+        assert [stats[key] for key in ("eager_runs", "uploads", "builds", "padded", "lanes")] == [5, 5, 0, 0, 1]
+        assert "TensorRT" in session.explain()
+
+
+def test_tensorrt_is_driven_only_if_it_need_not_compile_again():
+    inherited, proto = Inherited(ort.SessionOptions, tensorrt={}), onnx.load_from_string(GEMM)
+    with pytest.raises(hr.InputError, match="twice"):
+        inherited.check(proto)
+    proto.graph.node[0].op_type = "EPContext"
+    inherited.check(proto)
+
+
+def test_both_providers_are_given_our_stream(monkeypatch):
+    def stand_in(model, options, providers, **_):
+        return SimpleNamespace(providers=providers, get_providers=lambda: [name for name, _ in providers])
+
+    monkeypatch.setattr(ort.capi.onnxruntime_inference_collection, "InferenceSession", stand_in)
+    monkeypatch.setattr(settings, "load_cuda", lambda: None)
+    made = settings.Settings({"use_tf32": "0", "inherited": Inherited(ort.SessionOptions, tensorrt=CACHED)})
+    place = {"user_compute_stream": "7", "device_id": "1"}
+    session = made.create(GEMM, None, SimpleNamespace(handle=7, device=SECOND_GPU))
+    assert session.providers == [(TENSORRT, CACHED | place), (CUDA, {"use_tf32": "0"} | place)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "providers", [None, [CUDA], [(CUDA, {"device_id": 0, "do_copy_in_default_stream": True}), CPU]]
+)
+def test_the_gpu_replays_and_set_providers_leaves_it(providers):
+    session, feed = hr.InferenceSession(GEMM, providers=providers), {"x": floats(2, 4)}
+    session.warmup(feed)
+    np.testing.assert_allclose(session.run(None, feed)[0], plain(GEMM)(feed)["y"], atol=2e-2)
+    assert session.get_providers() == [CUDA, CPU] and session.stats()["replays"] == 1
+    session.set_providers([CPU])
+    assert_same({"y": session.run(None, feed)[0]}, plain(GEMM)(feed))
+    assert session.get_providers() == [CPU] and "runs on the CPU" in session.explain()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("own", ["enable_cuda_graph", "user_compute_stream"])
+def test_a_clients_own_graph_or_stream_leaves_our_graphs_intact(own):
+    feed, stream = {"x": floats(2, 4, 8, 8)}, hr.Device("cuda:0").stream()
+    ours = hr.InferenceSession(DEPTHWISE, providers=[(CUDA, EXACT)])
+    ours.warmup(feed)
+    value = 1 if own == "enable_cuda_graph" else stream.handle
+    theirs, expected = hr.InferenceSession(DEPTHWISE, providers=[(CUDA, EXACT | {own: value})]), plain(DEPTHWISE)(feed)
+    binding = theirs.io_binding()
+    binding.bind_ortvalue_input("x", ort.OrtValue.ortvalue_from_numpy(feed["x"], "cuda"))
+    binding.bind_ortvalue_output("y", y := ort.OrtValue.ortvalue_from_numpy(np.zeros_like(expected["y"]), "cuda"))
+    for _ in range(3):
+        theirs.run_with_iobinding(binding)
+        assert_same({"y": y.numpy()}, expected)
+        assert_same({"y": ours.run(None, feed)[0]}, expected)
+    assert ours.stats()["replays"] == 3 and own in theirs.explain()
+    del binding, theirs  # before its stream
