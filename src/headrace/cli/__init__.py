@@ -1,0 +1,37 @@
+"""The `headrace` command."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from headrace.cli import bench, doctor, explain, run
+from headrace.cli.terminal import complain
+from headrace.errors import HeadraceError, InputError, ModelError
+
+FAILED, BAD_INPUT = 1, 2
+
+app = typer.Typer(
+    help="Run, measure and explain ONNX models. Each command's --help has examples.",
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run.run)
+app.command()(bench.bench)
+app.command()(explain.explain)
+app.command()(doctor.doctor)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit code."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        code = typer.main.get_command(app).main(arguments or ["--help"], "headrace", standalone_mode=False)
+    except typer.TyperException as error:
+        complain(error.format_message())
+        return BAD_INPUT
+    except (HeadraceError, MemoryError) as error:
+        complain(str(error) or "out of memory")
+        return BAD_INPUT if isinstance(error, InputError | ModelError) else FAILED
+    return code or 0

@@ -1,0 +1,169 @@
+"""`headrace doctor`. Whatever may be broken is imported inside its own check."""
+
+import platform
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from headrace.cli import flags
+from headrace.cli.terminal import show, table, working
+from headrace.cli.timing import take_turns
+from headrace.device import staging
+from headrace.device.device import Device, copy
+from headrace.drivers import parse_name
+from headrace.drivers.cuda import count_devices
+from headrace.errors import HeadraceError
+from headrace.session.session import Session
+from headrace.shapes.compare import agree
+from headrace.shapes.specs import Array, format_bytes
+
+NVIDIA_DRIVER = Path("/dev/nvidiactl")
+_ENGINE_PACKAGES = {f"onnxruntime{flavour}" for flavour in ("", "-gpu", "-rocm", "-migraphx", "-openvino", "-training")}
+_GPU_PACKAGES = r"cuda-bindings|nvidia-(cuda-runtime|cuda-nvrtc|cublas|cudnn|cufft|curand)(-cu\d+)?"
+_OLDEST_ENGINE = (1, 30)
+_COPY_BYTES = 64 << 20
+_TF32_SLACK = 100
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Literal["ok", "note", "problem"]
+    detail: str
+    fix: str | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+def doctor(device: flags.DeviceName = "auto", as_json: flags.Json = False) -> int:
+    """Check this installation, and say how to fix it.
+
+    The exit code is 1 if there is a problem. Having no GPU is one only if the machine has NVIDIA's driver or
+    --device asks for one.
+
+    \b
+    Examples:
+      headrace doctor
+      headrace doctor --device cuda:1 --json
+    """
+    kind = device if device == "auto" else parse_name(device)[0]
+    wants_gpu = kind == "cuda" or (kind == "auto" and NVIDIA_DRIVER.exists())
+    with working("Checking the installation"):
+        packages = {name.lower().replace("_", "-"): d.version for d in metadata.distributions() if (name := d.name)}
+        gpus = _attempt(_gpus, "for a GPU, install NVIDIA's driver 580 or later and Headrace's `cuda` extra", wants_gpu)
+        has_gpu = gpus.status == "ok" and kind != "cpu"
+        engines = sorted(_ENGINE_PACKAGES.intersection(packages))
+        reinstall = f"pip uninstall -y {' '.join(engines)}, then " * bool(engines)
+        reinstall += f"install Headrace with its `{'cuda' if wants_gpu or has_gpu else 'cpu'}` extra"
+        findings = {
+            "libraries": _libraries(packages),
+            "native module": _native_module(),
+            "devices": gpus,
+            "onnxruntime": _attempt(partial(_engine, engines, reinstall), reinstall),
+        }
+        if findings["onnxruntime"].facts:
+            findings["providers"] = _attempt(partial(_providers, has_gpu, reinstall), reinstall)
+    target = device if has_gpu or kind == "cpu" else "cpu"
+    with working("Measuring copies", 1):
+        findings["bandwidth"] = _attempt(partial(_bandwidth, target), "choose a --device from those listed above")
+    if "providers" in findings:
+        with working("Running the self-test"):
+            findings["self-test"] = _attempt(partial(_self_test, target), reinstall)
+    problems = sum(finding.status == "problem" for finding in findings.values())
+    rows: list[tuple[str, str, str]] = []
+    for name, finding in findings.items():
+        rows += [(finding.status, name, finding.detail)] + [("", "", f"Fix: {finding.fix}.")] * bool(finding.fix)
+    verdict = f"{problems or 'No'} problem{'' if problems == 1 else 's'} found."
+    data = {"ok": not problems, "checks": {name: asdict(finding) for name, finding in findings.items()}}
+    show(data, f"{table(rows)}\n\n{verdict}", as_json)
+    return int(problems > 0)
+
+
+def _attempt(check: Callable[[], Finding], fix: str, matters: bool = True) -> Finding:
+    try:
+        return check()
+    except Exception as error:  # a broken installation can raise anything
+        cause = str(error) if isinstance(error, HeadraceError) else f"{type(error).__name__}: {error}"
+        return Finding("problem" if matters else "note", " ".join(cause.split()), fix)
+
+
+def _libraries(packages: dict[str, str]) -> Finding:
+    names = ["headrace", "numpy", "onnx", *sorted(name for name in packages if re.fullmatch(_GPU_PACKAGES, name))]
+    versions = {"python": platform.python_version()} | {name: packages[name] for name in names if name in packages}
+    return Finding("ok", ", ".join(f"{name} {version}" for name, version in versions.items()), facts=versions)
+
+
+def _native_module() -> Finding:
+    if not staging.IS_NATIVE:
+        return Finding("note", "missing, so NumPy does the host copies", "install a C compiler and reinstall Headrace")
+    return Finding("ok", f"loaded; threads for a large copy: {staging.THREADS}", facts={"threads": staging.THREADS})
+
+
+def _gpus() -> Finding:
+    gpus = {}
+    for index in range(count_devices()):
+        gpu = Device(f"cuda:{index}")
+        gpus[gpu.name] = f"{gpu.description}, {format_bytes(gpu.driver.memory()[1])}"
+    return Finding("ok", "; ".join([*(f"{name} ({about})" for name, about in gpus.items()), "cpu"]), facts=gpus)
+
+
+def _engine(packages: list[str], fix: str) -> Finding:
+    if len(packages) > 1:
+        return Finding("problem", f"{' and '.join(packages)} are installed at once, and overwrite each other", fix)
+    from headrace.engines.ort import probe
+
+    version = probe.version()
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_ENGINE:
+        return Finding("problem", "{} is older than {}.{}".format(version, *_OLDEST_ENGINE), fix)
+    return Finding("ok", " ".join([*packages, version]), facts={"version": version, "packages": packages})
+
+
+def _providers(has_gpu: bool, fix: str) -> Finding:
+    from headrace.engines.ort import probe
+
+    names = probe.providers()
+    if has_gpu and "CUDAExecutionProvider" not in names:
+        return Finding("problem", f"there is a GPU, but only {', '.join(names)}", fix, {"available": names})
+    return Finding("ok", ", ".join(names), facts={"available": names})
+
+
+def _bandwidth(name: str) -> Finding:
+    device, ordinary = Device(name), np.ones(_COPY_BYTES, np.uint8)
+    pinned, tensor = device.pinned(_COPY_BYTES, np.uint8), device.upload(ordinary)
+    pinned.fill(1)
+    ends: dict[str, tuple[Any, Any]] = {"copy within CPU memory": (tensor, ordinary)}
+    if not device.driver.is_host:
+        ends = {
+            "upload": (tensor, ordinary),
+            "download": (ordinary, tensor),
+            "pinned upload": (tensor, pinned),
+            "pinned download": (pinned, tensor),
+        }
+
+    def move(way: str, _: None) -> None:
+        copy(*ends[way]).synchronize()
+
+    timings = take_turns({way: partial(move, way) for way in ends}, [None], 0.1 * len(ends), lambda _: None)
+    rates = {way: _COPY_BYTES / timing.median_us / 1e3 for way, timing in timings.items()}
+    figures = ", ".join(f"{way} {rate:.1f} GB/s" for way, rate in rates.items())
+    return Finding("ok", f"on {device.name}: {figures}", facts={"device": device.name, "gb_per_second": rates})
+
+
+def _self_test(name: str) -> Finding:
+    from headrace.engines.ort import probe
+
+    model, random = probe.small_model(), np.random.default_rng(0)
+    feeds: list[dict[str, Array]] = [{"x": random.random((rows, 8, 16, 16), np.float32)} for rows in (4, 3)]
+    with Session(model, name, graphs=True, cold="device", buckets={"n": [4]}) as session, Session(model, "cpu") as cpu:
+        session.warmup(*feeds)
+        agrees = all(agree(session.run(feed)["y"], cpu.run(feed)["y"], _TF32_SLACK) for feed in feeds)
+        if not agrees:
+            raise HeadraceError(f"a small model gave other results on {session.device.name} than ONNX Runtime's own")
+        if session.stats()["replays"] < len(feeds):
+            raise HeadraceError(f"a small model was not replayed. {session.explain()}")
+    detail = f"on {session.device.name}: a small model was padded, captured and replayed, with the right results"
+    return Finding("ok", detail, facts={"device": session.device.name})

@@ -1,0 +1,87 @@
+"""The least that a request can take: a pinned upload, the engine's graph and a pinned download, with no host work."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from headrace.device.device import Device
+from headrace.device.stream import Stream, no_capture
+from headrace.device.tensor import Tensor
+from headrace.drivers.protocol import Handle
+from headrace.engines.protocol import Engine
+from headrace.errors import HeadraceError
+from headrace.shapes.layout import Layout
+from headrace.shapes.specs import Array
+
+_WARM_RUNS = 3
+_POISON = 0xFF
+
+
+class _Block:
+    """Arrays laid end to end in pinned memory, and again on the device."""
+
+    def __init__(self, device: Device, like: Mapping[str, Array]) -> None:
+        layout = Layout([array.shape for array in like.values()], [array.dtype for array in like.values()])
+        self.size = max(1, layout.size)
+        self.pinned, on_device = device.pinned(self.size, np.uint8), device.empty(self.size, np.uint8)
+        self.host_address, self.device_address = self.pinned.ctypes.data, on_device.address
+        places = dict(zip(like, layout.places, strict=True))
+        self.views = {name: np.ndarray(p.shape, p.dtype, self.pinned, p.offset) for name, p in places.items()}
+        self.tensors = {n: Tensor(device, on_device.memory, p.shape, p.dtype, p.offset) for n, p in places.items()}
+
+
+class Floor:
+    """The copies are queued around the graph and not inside it, since a driver's graphs never touch host memory."""
+
+    def __init__(self, stream: Stream, feed: Mapping[str, Array], results: Mapping[str, Array]) -> None:
+        self._stream, self._driver = stream, stream.device.driver
+        self._inputs, self._outputs = _Block(stream.device, feed), _Block(stream.device, results)
+        self._done = self._driver.create_event()
+        self._graph: Handle = None
+        self._binding: object = None
+
+    def capture(self, engine: Engine, feed: Mapping[str, Array]) -> None:
+        engine.share_weights()
+        self._binding = compute = engine.instance(self._stream).bind(self._inputs.tensors, self._outputs.tensors)
+        self._fill(feed)
+        inputs, stream = self._inputs, self._stream
+        self._driver.copy(inputs.device_address, inputs.host_address, inputs.size, stream.handle)
+        for _ in range(_WARM_RUNS):  # until the engine has chosen its kernels and grown its arena
+            compute()
+            stream.synchronize()
+        try:
+            with no_capture:
+                self._graph = self._driver.capture(compute, stream.handle)
+        except HeadraceError:
+            with suppress(HeadraceError):
+                compute()  # or the engine would report the failure again, in its plain run
+            raise
+
+    def launch(self, _feed: object = None) -> None:
+        """What is timed. The input stays as it was."""
+        driver, stream, inputs, outputs = self._driver, self._stream.handle, self._inputs, self._outputs
+        driver.copy(inputs.device_address, inputs.host_address, inputs.size, stream)
+        driver.launch(self._graph, stream)
+        driver.copy(outputs.host_address, outputs.device_address, outputs.size, stream)
+        driver.record(self._done, stream)
+        driver.synchronize(self._done)
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        """What is checked: the same launch, on this input and with the last output poisoned."""
+        self._fill(feed)
+        self._driver.fill(self._outputs.device_address, bytes([_POISON]), self._outputs.size, self._stream.handle)
+        self.launch()
+        return {name: view.copy() for name, view in self._outputs.views.items()}
+
+    def _fill(self, feed: Mapping[str, Array]) -> None:
+        for name, view in self._inputs.views.items():
+            view[...] = feed[name]
+
+    def close(self) -> None:
+        with no_capture, suppress(HeadraceError):  # after a fatal error nothing can be freed
+            self._stream.synchronize()
+            if self._graph is not None:
+                self._driver.destroy_graph(self._graph)
+            self._driver.destroy_event(self._done)
+            self._binding = None

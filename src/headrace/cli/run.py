@@ -1,0 +1,42 @@
+"""`headrace run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from typer import Argument, Option
+
+from headrace.cli import flags
+from headrace.cli.feeds import describe
+from headrace.cli.files import as_arrays, check_target, read_feed, write_arrays
+from headrace.cli.terminal import show, table, working
+from headrace.session.session import Session
+from headrace.shapes.specs import format_shape
+
+
+def run(
+    model: flags.Model,
+    inputs: Annotated[Path, Argument(metavar="INPUTS", help="An .npz with an array for each input, or one .npy.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .npz to write.")],
+    only: Annotated[list[str] | None, Option("--only", metavar="OUTPUT", help="Keep this output. Repeatable.")] = None,
+    device: flags.DeviceName = "auto",
+    options: flags.EngineOptions = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Run a model once, from file to file.
+
+    \b
+    Examples:
+      headrace run model.onnx image.npy -o scores.npz
+      headrace run encoder.onnx tokens.npz -o hidden.npz --only last_hidden_state
+    """
+    check_target(output, [".npz"], model, inputs)
+    settings = flags.engine_options(options)
+    with working("Running"), Session(model, device, graphs=False, cold="device", options=settings) as session:
+        arrays = as_arrays(session.run(read_feed(inputs, session.inputs), only))
+        # The format has no name for bfloat16, and float32 holds it exactly.
+        arrays |= {name: array.astype(np.float32) for name, array in arrays.items() if str(array.dtype) == "bfloat16"}
+        write_arrays(output, arrays)
+    rows = table((f"  {name}", str(array.dtype), format_shape(array.shape)) for name, array in arrays.items())
+    data = {"model": str(model), "device": session.device.name, "file": str(output), "outputs": describe(arrays)}
+    show(data, f"Ran on {session.device.name} and wrote {output}:\n{rows}", as_json)
