@@ -23,6 +23,7 @@ _POISON = 0xFF  # NaN as a float, -1 as an integer
 @dataclass
 class CpuEvent:
     steps: list[Step] = field(default_factory=list)
+    timed: bool = False
 
 
 class CpuDriver:
@@ -97,13 +98,13 @@ class CpuDriver:
         del self._schedule.queues[stream]
 
     def create_event(self, timed: bool = False) -> CpuEvent:
-        return CpuEvent()
+        return CpuEvent(timed=timed)
 
     def destroy_event(self, event: CpuEvent) -> None:
         event.steps = []
 
     def record(self, event: CpuEvent, stream: int) -> None:
-        event.steps = [self._add(stream, is_event=True)]
+        event.steps = [self._add(stream, is_event=not event.timed)]  # a failure travels with the next untimed one
 
     def record_all(self, event: CpuEvent) -> None:
         event.steps = self._schedule.last_steps()

@@ -38,7 +38,9 @@ class Driver(Protocol):
     def destroy_stream(self, stream: int) -> None:
         """Work already queued still runs."""
 
-    def create_event(self, timed: bool = False) -> Handle: ...
+    def create_event(self, timed: bool = False) -> Handle:
+        """A timed event need not report a failure of the work before it: the next ordinary one does."""
+
     def destroy_event(self, event: Handle) -> None: ...
     def record(self, event: Handle, stream: int) -> None: ...
 

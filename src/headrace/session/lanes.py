@@ -11,10 +11,11 @@ from headrace.drivers.protocol import Handle
 from headrace.engines.protocol import Instance
 from headrace.errors import HeadraceError
 from headrace.session.packing import Packing
+from headrace.session.readout import Timing
 from headrace.shapes.layout import Place
 from headrace.shapes.specs import Shape
 
-_turns = count()
+_turns = count(1)  # 0 is a lane that has had none
 _turn_of = attrgetter("turn")
 
 
@@ -71,6 +72,8 @@ class Bucket:
         self.reason: str | None = None
         """Why the last build did not happen or did not serve."""
         self.device_seconds = self.launch_seconds = 0.0
+        self.timings: tuple[Timing, ...] = ()
+        self.next_timing = 0
 
     def pick(self, given: Stream | None) -> Lane | None:
         """The first lane if it is free, so that one caller stays on warm memory; else the one that rested longest."""

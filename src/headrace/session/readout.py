@@ -1,7 +1,9 @@
 """Getting outputs, without their padding, from the engine's memory to the caller."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from math import prod
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -103,21 +105,36 @@ class Readout:
         return Flight(self, done, tensors, landings, held, pools)
 
 
+@dataclass(slots=True)
+class Timing:
+    """Of one request: two readings of the host's clock, and seconds for each part."""
+
+    started: float
+    gather: float
+    upload: float = 0
+    compute: float = 0
+    download: float = 0
+    finished: float = 0
+
+
 class Flight:
     """A request on the device. Its tensors can be used at once, in stream order; its arrays come with `finish`."""
 
-    __slots__ = ("_held", "_landings", "_pools", "_readout", "done", "nbytes", "tensors", "waits")
+    __slots__ = ("_held", "_landings", "_pools", "_readout", "done", "nbytes", "tensors", "timing", "waits")
 
     def __init__(
         self, readout: Readout, done: Event, tensors: Results, landings: list[Lease], held: list[Memory], pools: Pools
     ) -> None:
         self.done, self.tensors, self.nbytes, self.waits = done, tensors, readout.nbytes, True
         self._readout, self._landings, self._held, self._pools = readout, landings, held, pools
+        self.timing: Timing | None = None
 
     def finish(self) -> Results:
         if self.waits:
             self._pools.wait(self.done)
         results = self.arrays() if self._readout.want.host else self.tensors
+        if self.timing is not None:
+            self.timing.finished = perf_counter()
         names = self._readout.want.names
         return results if len(names) == 1 else {name: results[name] for name in names}
 

@@ -1,9 +1,10 @@
 """A session's routes and their reasons, in words."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from headrace.session.lanes import Bucket
 from headrace.session.router import Router
+from headrace.session.stopwatch import split
 from headrace.shapes.specs import Shape, format_bytes, format_shape
 
 _MOST_LINES = 80
@@ -12,12 +13,15 @@ _MOST_LINES = 80
 def explain(router: Router) -> str:
     device, counts = router.device, router.counts
     lines = [f"{_count(counts.requests, 'request')} on {device.name} ({device.description})."]
+    router.stopwatch.collect()
     lines += _model_lines(router)
     buckets = sorted(router.catalog.buckets.values(), key=lambda bucket: (not bucket.lanes, -bucket.requests))
     buckets = [bucket for bucket in buckets if bucket.lanes or bucket.requests or bucket.reason]
     for bucket in buckets[:_MOST_LINES]:
         shapes = _shapes(router.intake.names, bucket.shapes or ())
         lines.append(f"  {shapes}: {_count(bucket.requests, 'request')}; {_route(router, bucket)}.")
+        if bucket.timings:
+            lines.append(f"    {_time(split(bucket.timings))}.")
     if len(buckets) > _MOST_LINES:
         lines.append(f"  and {len(buckets) - _MOST_LINES:,} rarer shapes.")
     return "\n".join(lines)
@@ -58,7 +62,7 @@ def _route(router: Router, bucket: Bucket) -> str:
         size = f"{_count(len(lanes), 'lane')} in {format_bytes(sum(lane.nbytes for lane in lanes))}"
         if promoter.obstacle is not None:
             return f"eager, on {size}, so that the engine sees no change of shape"
-        return f"replay, on {size}; compute takes {bucket.device_seconds * 1e6:,.0f} µs"
+        return f"replay, on {size}"
     if not promoter.by_shape:
         return "eager"
     if bucket.building:
@@ -68,6 +72,12 @@ def _route(router: Router, bucket: Bucket) -> str:
     if router.options.graphs == "warmup":
         return 'cold, because graphs="warmup" and warmup() was not given it'
     return "cold, because it has not repeated" if bucket.uses < 2 else "cold, and next in line to be built"
+
+
+def _time(parts: Mapping[str, float]) -> str:
+    copies = parts["gather"] + parts["upload"] + parts["download"]
+    limit = "copies limit it" if copies > parts["compute"] else "compute limits it"
+    return ", ".join(f"{part} {seconds * 1e6:,.0f} µs" for part, seconds in parts.items()) + f": {limit}"
 
 
 def _shapes(names: Sequence[str], shapes: Sequence[Shape]) -> str:

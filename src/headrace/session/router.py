@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -31,6 +32,7 @@ from headrace.session.plan import Plan, Split
 from headrace.session.policy import Policy
 from headrace.session.promoter import CROWDED, Promoter, snapshot
 from headrace.session.readout import Flight
+from headrace.session.stopwatch import Mark, Stopwatch
 
 _AGING_MASK = 4096 - 1
 _PIECES_AHEAD = 4
@@ -70,6 +72,7 @@ class Router:
             self.promoter.obstacle = _NO_GAIN
         self.cold = ColdChoice(options.cold == "auto" and not (is_host or traits.is_random), traits.replans)
         self.plain_reason = traits.plain_reason or (_NO_GAIN if self.is_direct else None)
+        self.stopwatch = Stopwatch(device)
         self.overridden: str | None = None
         self._names, self._dtypes = self.intake.names, self.intake.dtypes
 
@@ -125,8 +128,13 @@ class Router:
         bucket, counts = plan.bucket, self.counts
         if self.promoter.obstacle is not None or plan.split is not None:
             return self._slow_route(plan, values, on_device, want, given, waits)
-        lane = bucket.pick(given)
-        flight = None if lane is None else routes.replay(lane, plan, values, on_device, want, given, waits, self.pools)
+        if (lane := bucket.pick(given)) is None:
+            flight = None
+        elif bucket.requests < bucket.next_timing:
+            flight = routes.replay(lane, plan, values, on_device, want, given, waits, self.pools)
+        else:
+            replay = partial(routes.replay, lane, plan, values, on_device, want, given, waits, self.pools)
+            flight = self.stopwatch.time(bucket, replay)
         if flight is None:
             return self._slow_route(plan, values, on_device, want, given, waits)
         # The device is at work by now, so what follows costs no latency.
@@ -165,10 +173,8 @@ class Router:
         pending: Pending | None = None
         try:
             if (lane := bucket.pick(given)) is not None and lane.graph is None and bucket.packing is not None:
-                packing, cuts = bucket.packing, plan.cuts
-                pending = routes.eager(
-                    lane, packing, cuts, values, on_device, want, given, waits, self.pools, self.traits
-                )
+                request = (values, on_device, want, given, waits, self.pools, self.traits)
+                pending = self._eagerly(bucket, partial(routes.eager, lane, bucket.packing, plan.cuts, *request))
             if pending is not None:
                 self.counts.padded += plan.padded
             elif host_to_host and self.cold.prefers_cpu(plan):
@@ -192,6 +198,10 @@ class Router:
             pending.waits = False
         return pending
 
+    def _eagerly(self, bucket: Bucket, run: Callable[[Mark | None], Flight | None]) -> Flight | None:
+        """A shape's first run is not typical of it."""
+        return self.stopwatch.time(bucket, run) if bucket.requests > max(1, bucket.next_timing) else run(None)
+
     def _at_exact_shape(
         self, plan: Plan, values: list[Any], on_device: Sequence[int], want: Want, given: Stream | None, waits: bool
     ) -> Flight:
@@ -200,8 +210,10 @@ class Router:
         bucket.requests += 1
         while (lane := bucket.pick(given)) is not None:
             started = perf_counter()
-            flight = routes.eager(lane, packing, {}, values, on_device, want, given, waits, self.pools, self.traits)
-            if flight is not None:
+            run = partial(
+                routes.eager, lane, packing, {}, values, on_device, want, given, waits, self.pools, self.traits
+            )
+            if (flight := run() if self.promoter.by_shape else self._eagerly(plan.bucket, run)) is not None:
                 self.cold.ran_on_device(plan, perf_counter() - started)
                 return flight
         raise ClosedError("the session is closed")
@@ -279,7 +291,12 @@ class Router:
 
     def close(self) -> None:
         self.promoter.close()
-        steps: list[Callable[[], None]] = [self.engine.close, self.budget.close, self.device.sweep]
+        steps: list[Callable[[], None]] = [
+            self.stopwatch.close,
+            self.engine.close,
+            self.budget.close,
+            self.device.sweep,
+        ]
         for step in steps:
             with no_capture, suppress(DeviceError):  # after a fatal error nothing can be freed
                 step()

@@ -12,6 +12,7 @@ from headrace.session.lanes import Lane
 from headrace.session.packing import Packing
 from headrace.session.plan import Cuts, Plan, cut
 from headrace.session.readout import Flight, Readout
+from headrace.session.stopwatch import Mark
 from headrace.shapes.layout import Place
 
 
@@ -24,6 +25,7 @@ def replay(
     given: Stream | None,
     waits: bool,
     pools: Pools,
+    mark: Mark | None = None,
 ) -> Flight | None:
     """The graph holds only the compute, so it runs on whichever stream the request is on."""
     stream, packing = given or lane.stream, plan.bucket.packing
@@ -33,9 +35,17 @@ def replay(
         if lane.on is not stream:
             stream.wait(lane.last or lane.on.record())
         lane.on, lane.last = stream, None
+        if mark:
+            mark(stream)
         held = packing.load(values, on_device, waits, lane.inputs, stream, pools)
+        if mark:
+            mark(stream)
         stream.device.driver.launch(lane.graph, stream.handle)
+        if mark:
+            mark(stream)
         flight = (plan.readouts.get(want) or plan.readout(want)).start(lane.outputs, held, stream, pools)
+        if mark:
+            mark(stream)
         lane.last = flight.done
     return flight
 
@@ -51,6 +61,7 @@ def eager(
     waits: bool,
     pools: Pools,
     traits: Traits,
+    mark: Mark | None = None,
 ) -> Flight | None:
     stream = lane.stream
     with lane.lock:
@@ -60,14 +71,22 @@ def eager(
         if given is not None:
             stream.wait(given.record())
         block = pools.device.take(packing.size, stream)
+        if mark:
+            mark(stream)
         held = [block, *packing.load(values, on_device, waits, block.address, stream, pools)]
+        if mark:
+            mark(stream)
         results = instance.run(engine_inputs(traits, packing.tensors(block, stream), values), want.names)
+        if mark:
+            mark(stream)
         places = {}
         for name, result in zip(want.names, results, strict=True):
             result.memory.uses[stream] = None
             held.append(result.memory)
             places[name] = Place(result.address, result.shape, result.dtype)
         flight = Readout(cut(places, cuts), want, one_block=False).start(0, held, stream, pools)
+        if mark:
+            mark(stream)
         lane.last = flight.done
     if given is not None:
         given.wait(flight.done)
