@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
 READY := $(VENV)/ready-$(EXTRA)
+TORCH ?= torch==2.13.0
 
 .PHONY: run test check gpu
 
@@ -10,7 +11,7 @@ run: $(READY)
 	$(BIN)/python -m benchmarks latency --only ranker
 
 # GPU tests that run side by side would disturb each other's memory counts.
-test: $(READY)
+test: $(VENV)/has-torch
 	$(BIN)/python -m pytest $(if $(filter cpu,$(EXTRA)),-n auto --maxprocesses 4)
 
 check: $(READY)
@@ -19,16 +20,21 @@ check: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-gpu: $(READY)
+gpu: $(VENV)/has-torch
 	@$(BIN)/python -c "import headrace; headrace.Device('cuda')"
 	$(BIN)/python -m pytest -m gpu
 	mkdir -p build
 	$(BIN)/python -m benchmarks --json build/benchmarks.json
 
 # onnxruntime and onnxruntime-gpu overwrite each other, so a change of extra starts afresh.
-# The last two packages are wanted only for their model files.
+# The clients come without their requirements, which would bring onnxruntime and PyTorch.
 $(READY): pyproject.toml setup.py src/headrace/device/_staging.c
 	$(PYTHON) -m venv $(if $(filter-out $@,$(wildcard $(VENV)/ready-*)),--clear) $(VENV)
 	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRA),dev]"
-	$(BIN)/python -m pip install --quiet --no-deps rapidocr silero-vad
+	$(BIN)/python -m pip install --quiet --no-deps rapidocr fastembed silero-vad
+	touch $@
+
+# silero-vad imports PyTorch. Its CPU build is enough, and far smaller: pip takes that where it is offered one.
+$(VENV)/has-torch: $(READY)
+	$(BIN)/python -m pip install --quiet "$(TORCH)"
 	touch $@

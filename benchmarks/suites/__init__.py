@@ -1,10 +1,11 @@
 """Each suite is a list of rows. A row imports PyTorch and the CUDA bindings only once it knows they are there."""
 
-from benchmarks.suites import copies, cost, latency, shapes, throughput
+from benchmarks.suites import copies, cost, dropin, latency, shapes, throughput
 
 SUITES = {
     "latency": latency.ROWS,
     "shapes": shapes.ROWS,
     "throughput": throughput.ROWS + copies.ROWS,
     "cost": cost.ROWS,
+    "dropin": dropin.ROWS,
 }
