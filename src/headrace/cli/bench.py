@@ -45,9 +45,7 @@ def bench(
     ] = None,
     device: flags.DeviceName = "auto",
     buckets: flags.Buckets = None,
-    graphs: Annotated[
-        bool | None, Option("--graphs/--no-graphs", help="Capture even on the CPU, or not even on a GPU.")
-    ] = None,
+    graphs: flags.Graphs = None,
     options: flags.EngineOptions = None,
     as_json: flags.Json = False,
 ) -> None:

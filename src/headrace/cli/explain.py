@@ -55,11 +55,10 @@ def explain(
             if perf_counter() > deadline:
                 break
         explanation, stats = session.explain(), session.stats()
-    axes = {policy.label(axis): axis for axis in traits.axes}
     signature = [("input", spec) for spec in session.inputs if spec.required] + [("output", s) for s in session.outputs]
     parts = [str(model), table((kind, spec.name, str(spec)) for kind, spec in signature)]
-    if axes:
-        parts.append("\n".join(_axis_in_words(label, axis) for label, axis in axes.items()))
+    if traits.axes:
+        parts.append("\n".join(_axis_in_words(policy.label(axis), axis) for axis in traits.axes))
     parts.append(explanation)
     if session.device.driver.is_host and traits.plain_reason is None:
         parts.append(_ON_CPU)

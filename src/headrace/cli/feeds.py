@@ -16,9 +16,11 @@ from headrace.shapes.specs import Array, Shape, Spec, format_names, format_shape
 
 Feed = dict[str, Array]
 
-FREE_SIZE = 64
+_FREE_SIZE, _AUDIO_SAMPLES = 64, 512
+_SAMPLE_RATE = r"^sr$|sampl(e|ing)_rate"
+_NO_NAME = (None, "?")
 _ROTATION, _ROTATION_BYTES = 4, 256 << 20
-_CONSTANTS = {r"mask": 1, r"token_type|segment|use_cache": 0, r"^sr$|sampl(e|ing)_rate": 16_000}
+_CONSTANTS = {r"mask": 1, r"token_type|segment|use_cache": 0, _SAMPLE_RATE: 16_000}
 """By a pattern in the name of an input that is not floating-point."""
 
 
@@ -88,14 +90,15 @@ def _choose_shapes(specs: Sequence[Spec], given: list[str] | None) -> dict[str, 
         else:
             sizes[name] = shape[0]
     for key, dim in free.items():
-        if key in sizes and dim is not None and dim.isidentifier():  # exporters write "?" for unrelated sizes
+        if key in sizes and dim not in _NO_NAME:
             sizes.setdefault(dim, sizes[key])
+    default = _AUDIO_SAMPLES if any(re.search(_SAMPLE_RATE, name.lower()) for name in by_name) else _FREE_SIZE
 
     def size(spec: Spec, axis: int, dim: int | str | None) -> int:
         if isinstance(dim, int):
             return dim
-        chosen = sizes.get(f"{spec.name}:{axis}", sizes.get(dim, 1 if _is_batch(spec, axis) else FREE_SIZE))
-        if dim is not None and dim.isidentifier():
+        chosen = sizes.get(f"{spec.name}:{axis}", sizes.get(dim, 1 if _is_batch(spec, axis) else default))
+        if dim not in _NO_NAME:
             sizes.setdefault(dim, chosen)
         return chosen
 
@@ -109,7 +112,7 @@ def _choose_shapes(specs: Sequence[Spec], given: list[str] | None) -> dict[str, 
 
 def _is_batch(spec: Spec, axis: int) -> bool:
     dims = spec.dims or ()
-    if dims[axis] is None and axis < len(dims) - 1 and sum(not isinstance(dim, int) for dim in dims) == 1:
+    if dims[axis] in _NO_NAME and axis < len(dims) - 1 and sum(not isinstance(dim, int) for dim in dims) == 1:
         return True  # as in a recurrent state of [layers, batch, width]
     name = str(dims[axis]).lower()
     return "batch" in name or (axis == 0 and not re.search("seq|len", name))

@@ -13,6 +13,7 @@ from headrace.errors import InputError
 Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file.")]
 DeviceName = Annotated[str, Option("--device", metavar="DEVICE", help="auto, cpu or cuda:N.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]
+Graphs = Annotated[bool | None, Option("--graphs/--no-graphs", help="Capture even on the CPU, or not even on a GPU.")]
 Inputs = Annotated[
     Path | None, Option("--inputs", metavar="FILE", help="An .npy or .npz, in place of inputs made from the signature.")
 ]

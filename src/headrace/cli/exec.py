@@ -1,0 +1,117 @@
+"""`headrace exec`."""
+
+import atexit
+import builtins
+import json
+import os
+import pkgutil
+import runpy
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, TextIO
+
+from typer import Argument, Option
+
+import headrace
+from headrace.cli import flags
+from headrace.cli.terminal import printable
+from headrace.errors import DeviceError, InputError
+
+
+def execute(
+    program: Annotated[list[str], Argument(metavar="SCRIPT [ARGS]...", help="What you would give to python.")],
+    is_module: Annotated[bool, Option("-m", help="SCRIPT is the name of a module.")] = False,
+    device: Annotated[
+        str | None, Option("--device", metavar="DEVICE", help="auto, cpu or cuda:N, whatever the program asks for.")
+    ] = None,
+    graphs: flags.Graphs = None,
+    summary: Annotated[bool, Option("--summary", help="At exit, explain each model on stderr.")] = False,
+    as_json: Annotated[
+        bool, Option("--json", help="At exit, print the summary on stdout. The program's own goes to stderr.")
+    ] = False,
+) -> Callable[[], int]:
+    """Run an unchanged Python program on Headrace.
+
+    Options go before SCRIPT. All that follows it is the program's, and so is the exit code.
+
+    \b
+    Examples:
+      headrace exec --summary app.py --port 8000
+      headrace exec --device cuda -m package.tool page.png
+    """
+    target = program[0]
+    if not is_module and not os.path.exists(target):
+        raise InputError(f"there is no script {target!r}; for a module, use -m")
+    try:
+        with redirect_stdout(sys.stderr):  # ONNX Runtime prints some of its troubles to stdout
+            headrace.install(device, graphs="auto" if graphs is None else graphs)
+    except ImportError as error:
+        raise DeviceError(f"ONNX Runtime cannot be imported ({error}); `headrace doctor` has the fix") from error
+    # Handlers run last to first, so these follow the program's own and precede the closing of its sessions.
+    if as_json:
+        atexit.register(_print_json, _take_stdout(), os.getpid())
+    elif summary:
+        atexit.register(_print_summary, os.getpid())
+    if is_module:
+        start = partial(runpy.run_module, target, run_name="__main__", alter_sys=True)
+        return partial(_as_python, start, ["-m", *program[1:]], os.getcwd())
+    if pkgutil.get_importer(target) is not None:  # a folder or a zip file, which runpy puts on the path
+        return partial(_as_python, partial(runpy.run_path, target, run_name="__main__"), program, None)
+    return partial(_as_python, partial(_run_script, target), program, str(Path(target).resolve().parent))
+
+
+def _run_script(path: str) -> None:
+    """runpy would give `sys.argv[0]` and `__file__` one value, and take `__main__` away before the threads end."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    path = os.path.join(os.getcwd(), path)
+    loader = SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)
+    try:
+        source = loader.get_data(path)
+    except OSError as error:
+        raise ImportError(f"cannot read {path!r}: {error.strerror}") from error
+    exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+
+
+def _as_python(start: Callable[[], object], arguments: list[str], folder: str | None) -> int:
+    sys.argv = list(arguments)
+    if not sys.flags.safe_path:
+        sys.path[:1] = [folder] if folder else []
+    try:
+        start()
+    except Exception as error:
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, runpy.__name__):
+            frames = frames.tb_next
+        if frames is None and isinstance(error, ImportError):  # the program itself was not found
+            raise InputError(str(error)) from error
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 1
+    return 0
+
+
+def _take_stdout() -> TextIO:
+    """By its descriptor, so that native code and child processes are moved too."""
+    ours = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    return ours
+
+
+def _print_json(stdout: TextIO, process: int) -> None:
+    from headrace.dropin import summaries
+
+    if os.getpid() == process:  # a forked child inherits the handler
+        print(json.dumps({"models": summaries()}, indent=2), file=stdout, flush=True)
+
+
+def _print_summary(process: int) -> None:
+    from headrace.dropin import summaries
+
+    if os.getpid() == process:
+        parts = [f"headrace: {model['model']}\n{model['explain']}" for model in summaries()]
+        print(printable("\n\n".join(parts)) or "headrace: this process opened no model.", file=sys.stderr)
