@@ -18,7 +18,7 @@ from headrace.dropin import summaries
 PAGES = ((850, 1100, 6, 7), (600, 900, 3, 2), (1280, 720, 5, 8), (1000, 1400, 12, 6), (640, 480, 2, 4))
 WORDS = "water wheel river stone bridge channel power station morning harvest invoice number total garden market letter"
 WARM_PASSES = 3
-SETTLE_SECONDS = 60
+SETTLE_SECONDS = 90
 MODELS = 3  # detector, classifier, recognizer
 OTHER_PEERS = {
     "ORT, cuDNN search DEFAULT": {"EngineConfig.onnxruntime.cuda_ep_cfg.cudnn_conv_algo_search": "DEFAULT"},
