@@ -103,7 +103,7 @@ def test_a_plot_without_matplotlib_names_the_extra(headrace, monkeypatch):
     assert "`plot` extra" in headrace.refusal(*BENCH, "--plot", "p.png", code=1)
 
 
-def test_contenders_take_turns_in_both_orders():
+def test_contenders_take_turns():
     calls = []
     take_turns({name: lambda _, name=name: calls.append(name) for name in "ab"}, [None], 0, lambda _: None)
-    assert "".join(calls) == "abbaabba"
+    assert "".join(calls) == "abababab"

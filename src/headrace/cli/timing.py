@@ -26,11 +26,10 @@ def take_turns(
     """`done` hears the seconds spent after each round."""
     block = min(_BLOCK_SECONDS, seconds / _LEAST_ROUNDS / len(contenders))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    order, started, rounds = list(contenders), perf_counter(), 0
+    started, rounds = perf_counter(), 0
     while rounds < _LEAST_ROUNDS or perf_counter() < started + seconds:
-        for name in order:
-            samples[name] += _time_block(contenders[name], inputs, block)
-        order.reverse()
+        for name, call in contenders.items():  # reversing the order would let some follow themselves, still warm
+            samples[name] += _time_block(call, inputs, block)
         rounds += 1
         done(perf_counter() - started)
     return {
