@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from tests.libraries import BLOCKS, CYCLES, ONES, SIZE, check_with_control, cupy, late_ones
+from tests.libraries import CYCLES, ONES, SIZE, check_with_control, cupy, late_ones
 from tests.watched import delay
 
 pytestmark = pytest.mark.gpu
@@ -90,7 +90,7 @@ def test_a_consumer_on_a_third_stream_may_drop_its_tensor_early(gpu, library):
         library.assign(seen, theirs)
         del tensor, theirs
         others = []
-        while gpu.own.device.in_use() < gpu.own.device.held and len(others) <= BLOCKS:
+        for _ in range(gpu.own.device.held // ONES.nbytes):  # every block, since the one just dropped comes last
             others.append(gpu.upload(2 * ONES, stream))
             stream.synchronize()
         return (library.numpy(seen) == 1).all()

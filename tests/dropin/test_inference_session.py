@@ -227,8 +227,10 @@ def test_weights_that_the_program_supplies_are_used(pair, how, tmp_path):
         options.add_external_initializers(["w"], [value])
     else:
         options.add_external_initializers_from_files_in_memory(["weights"], [weight], [weight.nbytes])
-    ours, _ = pair(source, options)
-    assert_same(ours.run(None, {"x": np.zeros(64, np.float32)}), [weight])
+    ours, theirs = pair(source, options)
+    feed = {"x": np.zeros(64, np.float32)}
+    is_ignored = how == "shared" and "CUDAExecutionProvider" in theirs.get_providers()  # it is on another device
+    assert_same(ours.run(None, feed), theirs.run(None, feed) if is_ignored else [weight])
     assert "supplies the weight" in ours.explain()
 
 

@@ -149,9 +149,18 @@ def run_plain(case, device):
     return [(feeds[0], first), *((feed, _attempt(plain, feed)) for feed in feeds[1:])]
 
 
+def _defined(case, results):
+    """The engine returns a byte for each 4-bit value, packs them into the first half, and leaves the rest unwritten."""
+    if isinstance(results, Exception):
+        return results
+    outputs = onnx.load_model_from_string(case.model).graph.output
+    packed = {value.name for value in outputs if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT4E2M1}
+    return results | {name: results[name].ravel()[: results[name].size // 2] for name in packed}
+
+
 def judge(case, device, runs):
     """The first run is cold. Random operators must draw the engine's numbers, so promotion may not use any up."""
-    (first, expected), *later = [(_wrapped(feed, keep="bfloat16"), results) for feed, results in runs]
+    (first, expected), *later = [(_wrapped(feed, keep="bfloat16"), _defined(case, got)) for feed, got in runs]
     ort.set_seed(0)
     options = {"intra_op_num_threads": 1} | ({} if device.driver.is_host else EXACT)
     session = _attempt(lambda: open_session(case.model, device, options=options))
@@ -159,7 +168,7 @@ def judge(case, device, runs):
         _assert_same(session, expected, "loading")
         return Outcome("refused by both")
     with session:
-        _assert_same(_attempt(session.run, first), expected, "the cold run")
+        _assert_same(_defined(case, _attempt(session.run, first)), expected, "the cold run")
         if not later:
             return Outcome("refused by both")
         session.warmup(first)
@@ -168,7 +177,7 @@ def judge(case, device, runs):
             for (feed, results), label in zip(
                 later, ["promoted", "other values", "the first values again"], strict=True
             ):
-                _assert_same(_attempt(session.run, feed), results, label)
+                _assert_same(_defined(case, _attempt(session.run, feed)), results, label)
 
         counts = counted(session, run_promoted)
         route = " and ".join(route for count, route in ROUTES.items() if counts[count])
