@@ -3,6 +3,7 @@
 import gc
 import os
 import queue
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -144,6 +145,15 @@ def test_run_async_reports_results_and_errors(pair):
     assert failure(ours.run_async, None, {}, print, None) == failure(plain.run_async, None, {}, print, None)
 
 
+@pytest.mark.parametrize("value", [[[0.0] * 4], np.zeros((4, 2), np.float32).T], ids=["list", "strided"])
+def test_run_async_has_read_what_the_engine_would_copy_when_it_returns(pair, value):
+    (ours, _), answers = pair(add_one(), with_attribute("intra_op_num_threads", 2)), queue.SimpleQueue()
+    for number in range(20):
+        value[0][0] = number
+        ours.run_async(None, {"x": value}, lambda results, sent, _: answers.put(results[0][0, 0] - sent), number)
+    assert [answers.get(timeout=60) for _ in range(20)] == [1] * 20
+
+
 def test_threads_share_one_headrace_session(pair):
     ours, _ = pair(add_one())
     with ThreadPoolExecutor(8) as threads:
@@ -277,6 +287,17 @@ def test_a_file_that_changes_before_the_first_run(pair, change, tmp_path):
     ours, _ = pair(path)
     path.unlink() if change == "remove" else path.write_bytes(add_one().replace(b"Add", b"Sub"))
     assert_same(ours.run(None, FEED), [FEED["x"] + 1])
+    assert "file has changed" in ours.explain()
+
+
+def test_weights_that_change_before_the_first_run(pair, tmp_path):
+    onnx.save(onnx.load_from_string(GEMM), path := tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    (weights,) = set(tmp_path.iterdir()) - {path}
+    ours, plain = pair(path)
+    time.sleep(0.02)  # a tick of the file system's clock
+    (other := tmp_path / "other").write_bytes(bytes(weights.stat().st_size))
+    other.replace(weights)
+    assert_same(ours.run(None, FEED), plain.run(None, FEED))
     assert "file has changed" in ours.explain()
 
 

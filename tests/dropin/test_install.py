@@ -61,6 +61,18 @@ def test_a_clients_subclass_is_served_until_uninstall(target):
     assert requests(Doubling()) == 0
 
 
+def test_a_subclass_from_before_may_call_its_base_by_name():
+    class Older(ort.InferenceSession):
+        def __init__(self):
+            ort.InferenceSession.__init__(self, GEMM, providers=CPU)
+
+        def run(self, names, feed):
+            return ort.InferenceSession.run(self, names, input_feed=feed)
+
+    hr.install()
+    assert Older().run(None, FEED)[0].shape == (2, 3)
+
+
 def test_device_cpu_overrides_a_hard_coded_gpu(recwarn):
     hr.install("cpu")
     session = ort.InferenceSession(GEMM, providers=["CUDAExecutionProvider"], provider_options=[{"device_id": 3}])
@@ -97,3 +109,22 @@ assert os.wait()[1] == 0 and session.stats()["replays"] == 1
 """
     result = subprocess.run([sys.executable, "-W", "ignore", "-c", code], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_run_async_works_in_a_thread_that_outlives_the_main_one():
+    code = """
+import queue, threading, time, headrace as hr, onnxruntime as ort
+from tests.models import GEMM, floats
+options, answers, feed = ort.SessionOptions(), queue.SimpleQueue(), {"x": floats(2, 4)}
+options.intra_op_num_threads = 2
+session = hr.InferenceSession(GEMM, options, headrace={"device": "cpu", "graphs": True})
+session.run(None, feed)
+def serve():
+    threading.main_thread().join()
+    session.run_async(None, feed, lambda results, *_: answers.put(results), None)
+    print(answers.get(timeout=60)[0].shape)
+    time.sleep(0.2)  # until the engine's thread has left the callback
+threading.Thread(target=serve).start()
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "(2, 3)\n"), result.stderr

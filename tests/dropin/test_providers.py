@@ -51,7 +51,7 @@ def test_a_gpu_override_keeps_the_clients_cuda_options():
 def test_tensorrt_gets_staging_on_one_instance_without_padding_or_graphs():
     wishes = choice.Wishes(open_device("late"), {"graphs": True, "lanes": 4})  # the CPU provider stands in
     inherited = Inherited(ort.SessionOptions)
-    with open_twin(DEPTHWISE, None, {TENSORRT: CACHED, CUDA: {}, CPU: {}}, inherited, wishes) as session:
+    with open_twin(DEPTHWISE, None, 0, {TENSORRT: CACHED, CUDA: {}, CPU: {}}, inherited, wishes) as session:
         session.warmup({"x": floats(6, 4, 8, 8)})
         for batch in (5, 6, 5, 6, 5):
             feed = {"x": floats(batch, 4, 8, 8, seed=batch)}

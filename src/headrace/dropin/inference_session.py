@@ -1,6 +1,7 @@
 """The subclass. It is a whole ONNX Runtime session, and a Headrace session beside it serves what it can of `run`."""
 
 import os
+import time
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +67,7 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
             named, providers, provider_options = replaced, list(replaced.items()), None
         model = str(Path(os.fsdecode(self._model_path)).absolute()) if self._model_path else self._model_bytes
         on_gpu = CUDA in named or TENSORRT in named
-        loaded = stamp(model) if on_gpu or wishes.keywords else None
+        loaded, loaded_ns = stamp(model) if on_gpu or wishes.keywords else None, time.time_ns()
         with no_capture if on_gpu else nullcontext():  # creating the provider waits for the whole device
             super()._create_inference_session(providers, provider_options, disabled_optimizers)
         if wishes.device is not None and not wishes.device.driver.is_host:
@@ -81,7 +82,7 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
             inherited = Inherited(copy_options, self._sess_options_initial)
             in_use = {name: named.get(name, {}) for name in active}
             self._output_order = [output.name for output in OrtSession.get_outputs(self)]
-            accelerator.prepare(partial(open_twin, model, loaded, in_use, inherited, wishes))
+            accelerator.prepare(partial(open_twin, model, loaded, loaded_ns, in_use, inherited, wishes))
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
         accelerator = self._accelerator
@@ -104,8 +105,14 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
     def run_async(
         self, output_names: Any, input_feed: Any, callback: Callable[..., Any], user_data: Any, run_options: Any = None
     ) -> None:
+        pass_on = partial(super().run_async, output_names, input_feed, callback, user_data, run_options)
         if self._session_for(output_names, input_feed, run_options) is None:
-            super().run_async(output_names, input_feed, callback, user_data, run_options)
+            pass_on()
+            return
+        if not all(type(value) is np.ndarray and value.flags.c_contiguous for value in input_feed.values()):
+            # ONNX Runtime copies these before it returns, so the caller may already be refilling them.
+            self._accelerator.passed_on["run_async requests with lists or strided arrays"] += 1
+            pass_on()
             return
         self._validate_input(list(input_feed))
         names, feed = list(output_names or ()), dict(input_feed)
@@ -121,7 +128,11 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
                 log.exception("A run_async callback failed.")
 
         self._async_threads = self._async_threads or ThreadPoolExecutor(_ASYNC_THREADS, "headrace-async")
-        self._async_threads.submit(work)
+        try:
+            self._async_threads.submit(work)
+        except RuntimeError:  # executors close when the main thread ends, and other threads may go on
+            self._accelerator.passed_on["run_async requests after the main thread ended"] += 1
+            pass_on()
 
     def _session_for(self, names: Any, feed: Any, run_options: Any) -> Session | None:
         accelerator = self._accelerator

@@ -2,6 +2,7 @@
 
 import sys
 from abc import ABCMeta
+from functools import wraps
 from types import ModuleType
 from typing import Any
 
@@ -12,10 +13,25 @@ from headrace.dropin.choice import Wishes, check_wishes
 _ORIGINAL = inference_session.OrtSession  # type: ignore[attr-defined]
 
 
+def _for_any_session(name: str) -> Any:
+    """A subclass from before the swap may call `onnxruntime.InferenceSession.run(self, ...)`, and is not ours."""
+    base = inference_session.InferenceSession
+    ours, theirs = getattr(base, name), getattr(_ORIGINAL, name)
+
+    @wraps(ours)
+    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        return (ours if isinstance(self, base) else theirs)(self, *arguments, **keywords)
+
+    return method
+
+
 class InferenceSession(inference_session.InferenceSession, metaclass=ABCMeta):
     """What `onnxruntime.InferenceSession` is after `install`."""
 
     _wishes: Wishes | None = None
+    __init__ = _for_any_session("__init__")
+    run = _for_any_session("run")
+    run_async = _for_any_session("run_async")
 
     @classmethod
     def __subclasshook__(cls, other: type) -> Any:

@@ -1,20 +1,21 @@
 """Opening a Headrace session that gives the same answers as a client's session."""
 
+import os
 from dataclasses import replace
 
 from headrace.dropin.choice import Providers, Wishes, carried
 from headrace.engines.ort.inherited import Inherited
-from headrace.engines.ort.model import stamp
+from headrace.engines.ort.model import read, stamp, tensors
 from headrace.engines.ort.settings import CPU, CUDA, TENSORRT
 from headrace.errors import InputError
 from headrace.session.session import Session
 
 
 def open_twin(
-    model: str | bytes, loaded: object, providers: Providers, inherited: Inherited, wishes: Wishes
+    model: str | bytes, loaded: object, loaded_ns: int, providers: Providers, inherited: Inherited, wishes: Wishes
 ) -> Session:
-    """`loaded` is the model's stamp when the client loaded it, and `providers` are those that its session runs on."""
-    if stamp(model) != loaded:
+    """`loaded` is the model's stamp at `loaded_ns`, when the client loaded it to run on `providers`."""
+    if stamp(model) != loaded or _weights_changed(model, loaded_ns):
         raise InputError("its file has changed or gone since it was loaded")
     first, cuda, keywords = next(iter(providers)), providers.get(CUDA, {}), dict(wishes.keywords)
     device = wishes.device or ("cpu" if first == CPU else f"cuda:{providers[first].get('device_id', 0)}")
@@ -30,3 +31,14 @@ def open_twin(
         session.close()
         raise InputError(traits.plain_reason or "it draws random numbers, which two sessions would repeat")
     return session
+
+
+def _weights_changed(model: str | bytes, since_ns: int) -> bool:
+    """By the clock, since stamping these files would make every constructor parse its model to find them."""
+    if isinstance(model, bytes):
+        return False
+    entries = (entry for tensor in tensors(read(model)[1]) for entry in tensor.external_data)
+    paths = {os.path.join(os.path.dirname(model), entry.value) for entry in entries if entry.key == "location"}
+    return any(
+        max(os.stat(path).st_ctime_ns, os.lstat(path).st_ctime_ns) > since_ns for path in paths if os.path.exists(path)
+    )
