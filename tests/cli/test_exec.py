@@ -12,6 +12,13 @@ print(vars(sys.modules["__main__"]) is globals())
 atexit.register(print, "bye")
 sys.exit(7)
 """
+LATE_THREAD = """
+import sys, threading
+def report():
+    threading.main_thread().join()
+    print(vars(sys.modules["__main__"]) is globals(), sys.argv, sys.path, __package__)
+threading.Thread(target=report).start()
+"""
 CLIENT = """
 import numpy as np, onnxruntime as ort
 session = ort.InferenceSession("gemm.onnx", providers=["CPUExecutionProvider"])
@@ -38,6 +45,15 @@ def test_the_program_sees_what_python_would_show_it(program):
     expected = python(*arguments)
     assert expected[0] == 7
     assert execute(*arguments)[:2] == expected[:2]
+
+
+@pytest.mark.parametrize("program", [["app/__main__.py"], ["app"], ["-m", "app"]], ids=["script", "folder", "module"])
+def test_a_thread_that_outlives_the_program_keeps_its_main(program):
+    Path("app").mkdir()
+    Path("app/__main__.py").write_text(LATE_THREAD)
+    expected = python(*program)
+    assert expected[1].startswith("True")
+    assert execute(*program)[:2] == expected[:2]
 
 
 def test_a_folder_runs_its_main():

@@ -13,7 +13,7 @@ from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, TextIO
+from typing import Annotated, Any, TextIO
 
 from typer import Argument, Option
 
@@ -58,24 +58,42 @@ def execute(
     elif summary:
         atexit.register(_print_summary, os.getpid())
     if is_module:
-        start = partial(runpy.run_module, target, run_name="__main__", alter_sys=True)
-        return partial(_as_python, start, ["-m", *program[1:]], os.getcwd())
-    if pkgutil.get_importer(target) is not None:  # a folder or a zip file, which runpy puts on the path
-        return partial(_as_python, partial(runpy.run_path, target, run_name="__main__"), program, None)
+        return partial(_as_python, partial(_run_module, target), ["-m", *program[1:]], os.getcwd())
+    if pkgutil.get_importer(target) is not None:  # a folder or a zip file
+        return partial(_as_python, partial(_run_folder, target), program, None)
     return partial(_as_python, partial(_run_script, target), program, str(Path(target).resolve().parent))
 
 
-def _run_script(path: str) -> None:
-    """runpy would give `sys.argv[0]` and `__file__` one value, and take `__main__` away before the threads end."""
+def _new_main() -> dict[str, Any]:
+    """runpy's public functions would take `__main__` away before the program's threads end."""
     main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins)
+    return vars(main)
+
+
+def _run_module(name: str) -> None:
+    main = _new_main()
+    _, spec, code = runpy._get_module_details(name)  # type: ignore[attr-defined]
+    sys.argv[0] = spec.origin
+    runpy._run_code(code, main, None, "__main__", spec)  # type: ignore[attr-defined]
+
+
+def _run_folder(path: str) -> None:
+    sys.path.insert(0, os.path.join(os.getcwd(), path))
+    _, spec, code = runpy._get_main_module_details()  # type: ignore[attr-defined]
+    runpy._run_code(code, _new_main(), None, "__main__", spec)  # type: ignore[attr-defined]
+
+
+def _run_script(path: str) -> None:
+    main = _new_main()
     path = os.path.join(os.getcwd(), path)
     loader = SourceFileLoader("__main__", path)
-    vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)
+    main.update(__file__=path, __loader__=loader, __cached__=None)
     try:
         source = loader.get_data(path)
     except OSError as error:
         raise ImportError(f"cannot read {path!r}: {error.strerror}") from error
-    exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+    exec(compile(source, path, "exec", dont_inherit=True), main)
 
 
 def _as_python(start: Callable[[], object], arguments: list[str], folder: str | None) -> int:

@@ -3,16 +3,27 @@
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from headrace.errors import HeadraceError
+
 
 def show(data: Any, text: str, as_json: bool) -> None:
-    print(json.dumps(data, indent=2, allow_nan=False) if as_json else printable(text))
+    text = json.dumps(data, indent=2, allow_nan=False) if as_json else printable(text)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # the parser ends quietly, as a reader such as `head` expects
+        raise
+    except OSError as error:
+        with suppress(OSError):
+            sys.stdout.close()  # or Python would fail again when it flushes at exit
+        raise HeadraceError(f"cannot write to stdout: {error.strerror}") from error
 
 
 def complain(message: str) -> None:
