@@ -50,3 +50,20 @@ def test_the_anchor_is_released_with_its_session_and_no_sooner(ir_version, tmp_p
         assert session.run(["y"], {"x": floats(2, 4)})[0].shape == (2, 3) and not waits
         del session
         assert waits.pop() and not waits
+
+
+@pytest.mark.parametrize("replaced", ["model.onnx", "weights"])
+def test_the_cold_route_never_loads_files_that_were_replaced(replaced, tmp_path, monkeypatch):
+    path = tmp_path / "model.onnx"
+    onnx.save(onnx.load_from_string(GEMM), path, save_as_external_data=True, location="weights", size_threshold=0)
+    with open_session(path, hr.Device("cpu")) as session, monkeypatch.context() as patch:
+        engine = session._router.engine
+        patch.setattr(engine._device.driver, "is_host", False)  # only a GPU's engine loads the model again
+        (tmp_path / replaced).write_bytes(bytes((tmp_path / replaced).stat().st_size))
+        with pytest.raises(hr.EngineError, match="has changed"):
+            engine.run_on_cpu({"x": floats(2, 4)}, ["y"])
+
+
+def test_an_option_named_like_the_drop_ins_is_only_an_option():
+    with hr.Session(GEMM, "cpu", options={"inherited": 1}) as session:
+        assert_same(session.run({"x": floats(2, 4)}), plain(GEMM)({"x": floats(2, 4)}))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from headrace.dropin.choice import Providers, Wishes, carried
 from headrace.engines.ort.inherited import Inherited
-from headrace.engines.ort.model import read, stamp, tensors
+from headrace.engines.ort.model import read, stamp
 from headrace.engines.ort.settings import CPU, CUDA, TENSORRT
 from headrace.errors import InputError
 from headrace.session.session import Session
@@ -37,8 +37,5 @@ def _weights_changed(model: str | bytes, since_ns: int) -> bool:
     """By the clock, since stamping these files would make every constructor parse its model to find them."""
     if isinstance(model, bytes):
         return False
-    entries = (entry for tensor in tensors(read(model)[1]) for entry in tensor.external_data)
-    paths = {os.path.join(os.path.dirname(model), entry.value) for entry in entries if entry.key == "location"}
-    return any(
-        max(os.stat(path).st_ctime_ns, os.lstat(path).st_ctime_ns) > since_ns for path in paths if os.path.exists(path)
-    )
+    paths = read(model)[0].weight_files
+    return any(max(os.stat(path).st_ctime_ns, os.lstat(path).st_ctime_ns) > since_ns for path in paths)

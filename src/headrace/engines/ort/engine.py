@@ -25,7 +25,7 @@ from headrace.device.tensor import Tensor
 from headrace.engines.ort import anchor, screen
 from headrace.engines.ort.axes import shares_statistics, trace_axes
 from headrace.engines.ort.instance import OrtInstance, our_errors, run_on_host, translate
-from headrace.engines.ort.model import DTYPES, read, signature, stamp, tensors, weight_bytes
+from headrace.engines.ort.model import DTYPES, read, signature, weight_bytes
 from headrace.engines.ort.settings import Settings
 from headrace.engines.protocol import Instance, Traits
 from headrace.errors import ClosedError, EngineError, HeadraceError, ModelError
@@ -41,7 +41,7 @@ class OrtEngine:
     ) -> None:
         self._source, proto = read(model)
         self._device, self._pools, self._settings = device, pools, Settings(options)
-        self._stamp = stamp(self._source.content)
+        self._stamps = self._source.stamps()
         if self._settings.inherited is not None:
             self._settings.inherited.check(proto)
         self._is_compiled = self._settings.tensorrt is not None  # such a graph cannot be saved for more instances
@@ -63,7 +63,7 @@ class OrtEngine:
             options.optimized_model_filepath = str(self._optimised)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
         try:
-            if self._is_compiled or any(tensor.external_data for tensor in tensors(proto)):
+            if self._is_compiled or self._source.weight_files:
                 # It must load by its path, so it has no anchor. Freeing weights from outside the arena waits too.
                 options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
             elif self._folder is not None:
@@ -137,7 +137,7 @@ class OrtEngine:
             if self._session is None:
                 raise ClosedError("the session is closed")
             if self._cpu_session is None:
-                if stamp(self._source.content) != self._stamp:
+                if self._source.stamps() != self._stamps:
                     raise EngineError(f"{self._source.label} has changed since it was loaded")
                 options = self._settings.session_options()
                 options.add_session_config_entry("session.force_spinning_stop", "1")  # staging needs those cores

@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 
@@ -29,6 +29,10 @@ class Source:
 
     content: str | bytes
     label: str
+    weight_files: frozenset[str] = frozenset()
+
+    def stamps(self) -> list[object]:
+        return [stamp(content) for content in (self.content, *self.weight_files)]
 
 
 def stamp(content: str | bytes) -> object:
@@ -59,13 +63,13 @@ def read(model: object) -> tuple[Source, onnx.ModelProto]:
             raise ModelError(f"cannot read {source.label}: {error.strerror}") from error
     else:
         raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(model).__name__}")
-    proto = _parse(data, source.label)
-    for graph in graphs(proto.graph):
-        for entry in (entry for tensor in graph.initializer for entry in tensor.external_data):
-            if entry.key == "location" and not (folder and (folder / entry.value).exists()):
-                fix = "put it beside the model" if folder else "load the model by its path"
-                raise ModelError(f"{source.label} keeps weights in {entry.value!r}, which is missing; {fix}")
-    return source, proto
+    proto, files = _parse(data, source.label), set()
+    for name in {entry.value for tensor in tensors(proto) for entry in tensor.external_data if entry.key == "location"}:
+        if not (folder and (folder / name).exists()):
+            fix = "put it beside the model" if folder else "load the model by its path"
+            raise ModelError(f"{source.label} keeps weights in {name!r}, which is missing; {fix}")
+        files.add(str(folder / name))
+    return replace(source, weight_files=frozenset(files)), proto
 
 
 def _parse(data: bytes, label: str) -> onnx.ModelProto:

@@ -41,7 +41,8 @@ class Settings:
         if taken := sorted(_OURS.intersection(options)):
             raise InputError(f"options cannot set {taken[0]!r}: Headrace sets it; see Session's `device` and `graphs`")
         options = dict(options)
-        self.inherited: Inherited | None = options.pop("inherited", None)
+        is_inherited = isinstance(options.get("inherited"), Inherited)
+        self.inherited: Inherited | None = options.pop("inherited") if is_inherited else None
         self.tensorrt = self.inherited.tensorrt if self.inherited else None
         self._attributes = {key: value for key, value in options.items() if hasattr(ort.SessionOptions, key)}
         self._entries = {key: str(value) for key, value in options.items() if "." in key}
