@@ -78,6 +78,17 @@ def jax():
     return pytest.importorskip("jax")
 
 
+def slow_jax_fill(jax):
+    """A function from a value to an array of it, which JAX is still computing when the function returns."""
+
+    def square(_, matrix):
+        return jax.numpy.minimum(matrix @ matrix, 1)
+
+    slowly = jax.jit(lambda matrix, value: jax.lax.fori_loop(0, 200, square, matrix)[0, :SIZE] * value)
+    matrix = jax.numpy.ones((4096, 4096), np.float32)
+    return lambda value: slowly(matrix, value)
+
+
 def late_ones(library):
     tensor = library.zeros(SIZE)
     library.stream.synchronize()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from tests.libraries import CYCLES, ONES, SIZE, check_with_control, cupy, late_ones
+from tests.libraries import CYCLES, ONES, SIZE, check_with_control, cupy, late_ones, slow_jax_fill
 from tests.watched import delay
 
 pytestmark = pytest.mark.gpu
@@ -124,13 +124,9 @@ def test_bfloat16_both_ways(gpu):
 
 
 def test_a_slow_jax_producer_is_waited_for(gpu, jax):
-    def square(_, matrix):
-        return jax.numpy.minimum(matrix @ matrix, 1)
-
-    slowly = jax.jit(lambda matrix, value: jax.lax.fori_loop(0, 200, square, matrix)[0, :SIZE] * value)
-    matrix = jax.numpy.ones((4096, 4096), np.float32)
+    slowly = slow_jax_fill(jax)
     for value in (1.0, 2.0, 3.0):
-        assert (gpu.upload(slowly(matrix, value), gpu.stream()).numpy() == value).all()
+        assert (gpu.upload(slowly(value), gpu.stream()).numpy() == value).all()
 
 
 def test_a_jax_consumer_follows_our_slow_stream(gpu, jax):

@@ -7,7 +7,7 @@ import onnxruntime as ort
 import pytest
 
 import headrace as hr
-from tests.libraries import ONES, SIZE, late_ones
+from tests.libraries import ONES, SIZE, late_ones, slow_jax_fill
 from tests.models import lane_streams, model, open_session
 from tests.watched import delay
 
@@ -73,13 +73,9 @@ def test_a_consumer_on_another_stream_follows_our_slow_one(gpu, session, library
 
 
 def test_a_slow_jax_producer_and_a_jax_consumer(session, jax):
-    def square(_, matrix):
-        return jax.numpy.minimum(matrix @ matrix, 1)
-
-    slowly = jax.jit(lambda matrix, value: jax.lax.fori_loop(0, 200, square, matrix)[0, :SIZE] * value)
-    matrix = jax.numpy.ones((4096, 4096), np.float32)
+    slowly = slow_jax_fill(jax)
     for value in (1.0, 2.0, 3.0):
-        y = session.run({"x": slowly(matrix, value)}, to="device")["y"]
+        y = session.run({"x": slowly(value)}, to="device")["y"]
         assert (np.asarray(jax.numpy.from_dlpack(y)) == 2 * value).all()
 
 

@@ -83,11 +83,8 @@ class Chain:
         if (flight := _holding([lanes[index] for index in self._locking_order], queue)) is None:
             return None
         for router, _, plan, _ in links:
-            counts = router.counts
-            counts.requests += 1
-            counts.replays += 1
-            counts.padded += plan.padded
-            router._note(plan.bucket)
+            router.counts.requests += 1
+            router.note_replay(plan)
         flight.waits = not is_callers or bool(self._want.host)
         return flight
 
@@ -114,9 +111,7 @@ class Chain:
     def _queue(self, links: list[_Link], lanes: list[Lane], values: list[Any], stream: Stream, waits: bool) -> Flight:
         driver, first, last = stream.device.driver, links[0], links[-1]
         for link, lane in zip(links, lanes, strict=True):
-            if lane.on is not stream:
-                stream.wait(lane.last or lane.on.record())
-            lane.on, lane.last = stream, None
+            lane.move_to(stream)
             if link is first:
                 assert first.plan.bucket.packing is not None
                 held = first.plan.bucket.packing.load(values, (), waits, lane.inputs, stream, first.router.pools)

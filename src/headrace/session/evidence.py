@@ -57,7 +57,7 @@ class Experiment:
         for index, axis in self._candidate.members:
             array, fill = resized[index], fills[index] if fills else Fill()
             shape = (*array.shape[:axis], size, *array.shape[axis + 1 :])
-            resized[index] = pad(array, shape, fill.axes & {axis}, _constant(fill, array))
+            resized[index] = pad(array, shape, fill.axes & {axis}, fill.number(array.dtype))
         return resized
 
     def _agree(self, padded: Outputs, exact: Outputs) -> bool:
@@ -111,7 +111,7 @@ class Experiment:
             array, fill = real[index], self._policy.fills[index]
             is_binary = len(members) > 1 and ((array == 0) | (array == 1)).all()
             if axis in fill.axes and (is_binary or self._policy.specs[index].name in self._options.pad):
-                yield Mask(index, axis, _constant(fill, array))
+                yield Mask(index, axis, fill.number(array.dtype))
 
     def _hides(self, mask: Mask, real: list[Array], size: int, bucket: int) -> bool:
         """Zeros can be harmless by luck, as in a maximum of positive numbers. Behind a mask, anything is."""
@@ -150,10 +150,6 @@ def _crop(arrays: Sequence[Array], members: Sequence[tuple[int, int]], size: int
     for index, axis in members:
         cropped[index] = cropped[index][(*[slice(None)] * axis, slice(size))]
     return cropped
-
-
-def _constant(fill: Fill, array: Array) -> object:
-    return np.frombuffer(fill.constant, array.dtype)[0] if fill.constant else 0
 
 
 def _sliced(padded: Array, exact: Array) -> Array:

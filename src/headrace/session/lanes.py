@@ -35,6 +35,12 @@ class Lane:
         self.inputs = self.outputs = self.nbytes = self.turn = 0
         self.binding: object = None
 
+    def move_to(self, stream: Stream) -> None:
+        """Start a request on `stream`, after the lane's last one. The caller holds the lock, and then sets `last`."""
+        if self.on is not stream:
+            stream.wait(self.last or self.on.record())
+        self.on, self.last = stream, None
+
     def retire(self) -> None:
         """Wait for the request in flight, then free everything. A request that has picked this lane picks again."""
         with self.lock:

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
-
 from headrace.device.pool import Pools
 from headrace.device.tensor import Tensor
 from headrace.engines.protocol import Engine
@@ -168,7 +166,7 @@ class Promoter:
         if bucket.shapes is None:
             return arrays
         return [
-            pad(array, shape, fill.axes, np.frombuffer(fill.constant, array.dtype)[0] if fill.axes else 0)
+            pad(array, shape, fill.axes, fill.number(array.dtype))
             for array, shape, fill in zip(arrays, bucket.shapes, self._policy.fills, strict=True)
         ]
 

@@ -125,7 +125,7 @@ class Router:
         for mask in plan.masks:
             if mask.hides_a_whole_row(values):
                 plan = self.catalog.exact(plan.shapes, plan.nbytes)
-        bucket, counts = plan.bucket, self.counts
+        bucket = plan.bucket
         if self.promoter.obstacle is not None or plan.split is not None:
             return self._slow_route(plan, values, on_device, want, given, waits)
         if (lane := bucket.pick(given)) is None:
@@ -138,14 +138,17 @@ class Router:
         if flight is None:
             return self._slow_route(plan, values, on_device, want, given, waits)
         # The device is at work by now, so what follows costs no latency.
-        counts.replays += 1
-        counts.padded += plan.padded
-        self._note(bucket)
+        self.note_replay(plan)
         if bucket.crowding >= CROWDED:
             self.promoter.widen(bucket, values)
         if given is not None and not want.host:
             flight.waits = False
         return flight
+
+    def note_replay(self, plan: Plan) -> None:
+        self.counts.replays += 1
+        self.counts.padded += plan.padded
+        self._note(plan.bucket)
 
     def _note(self, bucket: Bucket) -> None:
         bucket.uses += 1

@@ -32,9 +32,7 @@ def replay(
     with lane.lock:
         if lane.instance is None or packing is None:
             return None
-        if lane.on is not stream:
-            stream.wait(lane.last or lane.on.record())
-        lane.on, lane.last = stream, None
+        lane.move_to(stream)
         if mark:
             mark(stream)
         held = packing.load(values, on_device, waits, lane.inputs, stream, pools)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.shapes.specs import Array, Shape
+from headrace.shapes.specs import Array, DType, Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +17,9 @@ class Fill:
 
     axes: frozenset[int] = frozenset()
     constant: bytes = b""
+
+    def number(self, dtype: DType) -> object:
+        return np.frombuffer(self.constant, dtype)[0] if self.constant else 0
 
 
 class Rows(NamedTuple):

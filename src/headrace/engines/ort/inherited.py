@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from headrace.engines.ort.model import graphs
+from headrace.engines.ort.model import graphs, locations
 from headrace.errors import InputError
 
 
@@ -43,13 +43,12 @@ class Inherited:
         options, array = unstarted.session_options, np.zeros(1, np.uint8)
         value = ort.OrtValue.ortvalue_from_numpy(array)
         weights = [tensor for graph in graphs(model.graph) for tensor in graph.initializer]
-        files = {entry.value for tensor in weights for entry in tensor.external_data if entry.key == "location"}
         name = None
         try:
             for name in {tensor.name for tensor in weights}:
                 options.add_initializer(name, value)
                 options.add_external_initializers([name], [value])
-            for name in files:
+            for name in locations(weights):
                 options.add_external_initializers_from_files_in_memory([name], [array], [array.nbytes])
         except Exception:  # its exceptions share no base class
             return name

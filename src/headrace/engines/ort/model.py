@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
@@ -64,7 +64,7 @@ def read(model: object) -> tuple[Source, onnx.ModelProto]:
     else:
         raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(model).__name__}")
     proto, files = _parse(data, source.label), set()
-    for name in {entry.value for tensor in tensors(proto) for entry in tensor.external_data if entry.key == "location"}:
+    for name in locations(tensors(proto)):
         if not (folder and (folder / name).exists()):
             fix = "put it beside the model" if folder else "load the model by its path"
             raise ModelError(f"{source.label} keeps weights in {name!r}, which is missing; {fix}")
@@ -117,6 +117,11 @@ def tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
     for graph in graphs(model.graph):
         yield from graph.initializer
         yield from (field.t for node in graph.node for field in node.attribute)
+
+
+def locations(weights: Iterable[TensorProto]) -> set[str]:
+    """The external files that hold these."""
+    return {entry.value for tensor in weights for entry in tensor.external_data if entry.key == "location"}
 
 
 def weight_bytes(model: onnx.ModelProto) -> int:
