@@ -6,9 +6,9 @@ from contextlib import suppress
 import numpy as np
 
 from headrace.device.device import Device
+from headrace.device.graph import Graph
 from headrace.device.stream import Stream, no_capture
 from headrace.device.tensor import Tensor
-from headrace.drivers.protocol import Handle
 from headrace.engines.protocol import Engine
 from headrace.errors import HeadraceError
 from headrace.shapes.layout import Layout
@@ -38,12 +38,13 @@ class Floor:
         self._stream, self._driver = stream, stream.device.driver
         self._inputs, self._outputs = _Block(stream.device, feed), _Block(stream.device, results)
         self._done = self._driver.create_event()
-        self._graph: Handle = None
+        self._graph: Graph | None = None
         self._binding: object = None
 
     def capture(self, engine: Engine, feed: Mapping[str, Array]) -> None:
         engine.share_weights()
-        self._binding = compute = engine.instance(self._stream).bind(self._inputs.tensors, self._outputs.tensors)
+        instance = engine.instance(self._stream)
+        self._binding = compute = instance.bind(self._inputs.tensors, self._outputs.tensors)
         self._fill(feed)
         inputs, stream = self._inputs, self._stream
         self._driver.copy(inputs.device_address, inputs.host_address, inputs.size, stream.handle)
@@ -52,7 +53,7 @@ class Floor:
             stream.synchronize()
         try:
             with no_capture:
-                self._graph = self._driver.capture(compute, stream.handle)
+                self._graph = instance.capture(compute)
         except HeadraceError:
             with suppress(HeadraceError):
                 compute()  # or the engine would report the failure again, in its plain run
@@ -62,7 +63,8 @@ class Floor:
         """What is timed. The input stays as it was."""
         driver, stream, inputs, outputs = self._driver, self._stream.handle, self._inputs, self._outputs
         driver.copy(inputs.device_address, inputs.host_address, inputs.size, stream)
-        driver.launch(self._graph, stream)
+        assert self._graph is not None
+        self._graph.launch(self._stream)
         driver.copy(outputs.host_address, outputs.device_address, outputs.size, stream)
         driver.record(self._done, stream)
         driver.synchronize(self._done)
@@ -82,6 +84,6 @@ class Floor:
         with no_capture, suppress(HeadraceError):  # after a fatal error nothing can be freed
             self._stream.synchronize()
             if self._graph is not None:
-                self._driver.destroy_graph(self._graph)
+                self._graph.close()
             self._driver.destroy_event(self._done)
             self._binding = None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from headrace.device.graph import Graph
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.shapes.axes import Axis
@@ -42,6 +43,9 @@ class Instance(Protocol):
 
     def bind(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Callable[[], None]:
         """A call that queues one run over these tensors, fit for capture. The instance then runs no other shape."""
+
+    def capture(self, run: Callable[[], None]) -> Graph:
+        """Record a warm call from `bind`."""
 
 
 class Engine(Protocol):

@@ -122,7 +122,7 @@ class Chain:
                 put(copies, target, lanes[giver].outputs + source, stream)
                 if repeats:
                     put(repeats, target, target, stream)
-            driver.launch(lane.graph, stream.handle)
+            lane.launch(stream)
         readout = last.plan.readouts.get(self._want) or last.plan.readout(self._want)
         flight = readout.start(lanes[-1].outputs, held, stream, last.router.pools)
         for lane in lanes:

@@ -96,13 +96,13 @@ class Build:
             self._packing.load(other_values, (), False, lane.inputs, stream, self._pools)
             for _ in range(_WARM_RUNS):
                 started = perf_counter()
-                run()
+                lane.launch(stream)
                 bucket.launch_seconds = perf_counter() - started
                 stream.synchronize()
         yield CAPTURE
         try:
             with no_capture:
-                lane.graph = driver.capture(run, stream.handle)
+                lane.graph = lane.instance.capture(run)
         except HeadraceError:
             yield None
             with suppress(HeadraceError):
@@ -124,7 +124,7 @@ class Build:
         try:
             lane.last = None
             driver.record(start, stream)
-            driver.launch(lane.graph, stream)
+            lane.launch(lane.stream)
             driver.record(end, stream)
             lane.last = lane.stream.record()
             lane.last.synchronize()

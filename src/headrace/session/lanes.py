@@ -1,13 +1,14 @@
 """A bucket is one set of input shapes. Its lanes run requests of those shapes side by side."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from operator import attrgetter
 
+from headrace.device.graph import Graph
 from headrace.device.pool import Lease
 from headrace.device.stream import Event, Stream, no_capture
-from headrace.drivers.protocol import Handle
 from headrace.engines.protocol import Instance
 from headrace.errors import HeadraceError
 from headrace.session.packing import Packing
@@ -30,16 +31,24 @@ class Lane:
         self.caller: Stream | None = None
         """The caller's stream that picked this lane last. Its requests follow each other, so they need no other."""
         self.lock = threading.Lock()
-        self.graph: Handle = None
+        self.graph: Graph | None = None
         self.buffers: list[Lease] = []
         self.inputs = self.outputs = self.nbytes = self.turn = 0
-        self.binding: object = None
+        self.binding: Callable[[], None] | None = None
 
     def move_to(self, stream: Stream) -> None:
         """Start a request on `stream`, after the lane's last one. The caller holds the lock, and then sets `last`."""
         if self.on is not stream:
             stream.wait(self.last or self.on.record())
         self.on, self.last = stream, None
+
+    def launch(self, stream: Stream) -> None:
+        """One run from the inputs' buffer to the outputs': the graph, or until there is one the engine's call."""
+        if self.graph is not None:
+            self.graph.launch(stream)
+        else:
+            assert self.binding is not None and stream is self.stream
+            self.binding()
 
     def retire(self) -> None:
         """Wait for the request in flight, then free everything. A request that has picked this lane picks again."""
@@ -52,7 +61,7 @@ class Lane:
         with no_capture, suppress(HeadraceError):
             graph, self.graph = self.graph, None
             if graph is not None:
-                self.stream.device.driver.destroy_graph(graph)
+                graph.close()
             self.buffers, self.binding = [], None
             del instance
             self.stream.device.sweep()

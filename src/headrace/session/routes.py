@@ -38,7 +38,7 @@ def replay(
         held = packing.load(values, on_device, waits, lane.inputs, stream, pools)
         if mark:
             mark(stream)
-        stream.device.driver.launch(lane.graph, stream.handle)
+        lane.launch(stream)
         if mark:
             mark(stream)
         flight = (plan.readouts.get(want) or plan.readout(want)).start(lane.outputs, held, stream, pools)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from headrace.device.graph import DriverGraph, Graph
 from headrace.device.host import host_array
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
@@ -95,6 +96,9 @@ class OrtInstance:
                 self.session.run_with_iobinding(binding, self._no_wait)
 
         return lambda: self.stream.device.driver.enqueue(run, self.stream.handle)
+
+    def capture(self, run: Callable[[], None]) -> Graph:
+        return DriverGraph(run, self.stream)
 
     def _bind_inputs(self, inputs: Mapping[str, Tensor | Array]) -> Any:
         binding = self.session.io_binding()

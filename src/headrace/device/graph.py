@@ -1,0 +1,28 @@
+"""Work that is recorded once and launched many times."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from headrace.device.stream import Stream
+
+
+class Graph(Protocol):
+    def launch(self, stream: Stream) -> None:
+        """On any stream of its device. Two launches of one graph must be ordered."""
+
+    def close(self) -> None:
+        """Its last launch must be done."""
+
+
+class DriverGraph:
+    """What `record` queues on the stream, captured by the driver."""
+
+    def __init__(self, record: Callable[[], object], stream: Stream) -> None:
+        self._driver = stream.device.driver
+        self._handle = self._driver.capture(record, stream.handle)
+
+    def launch(self, stream: Stream) -> None:
+        self._driver.launch(self._handle, stream.handle)
+
+    def close(self) -> None:
+        self._driver.destroy_graph(self._handle)
