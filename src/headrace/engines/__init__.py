@@ -1,6 +1,9 @@
 """Choosing an engine for a model."""
 
-from collections.abc import Mapping
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from headrace.device.device import Device
@@ -8,16 +11,46 @@ from headrace.device.pool import Pools
 from headrace.engines.protocol import Engine
 from headrace.errors import DeviceError, InputError
 
+_NAMES = ("auto", "onnxruntime", "migraphx", "torch")
+_EXTRAS = {"cpu": "cpu", "cuda": "cuda", "hip": "rocm"}
+
 
 def open_engine(
-    name: str, model: Any, device: Device, pools: Pools, options: Mapping[str, Any], *, instances: bool
+    name: str,
+    model: Any,
+    device: Device,
+    pools: Pools,
+    options: Mapping[str, Any],
+    *,
+    instances: bool,
+    example: Mapping[str, Any] | None = None,
 ) -> Engine:
     """`instances` says whether more than the shared instance may be asked for."""
-    if name not in ("auto", "onnxruntime"):
-        raise InputError(f"unknown engine {name!r}; use 'auto' or 'onnxruntime'")
-    try:
+    if name not in _NAMES:
+        raise InputError(f"unknown engine {name!r}; use {', '.join(map(repr, _NAMES))}")
+    if name == "torch" or _is_for_torch(model):
+        if name not in ("auto", "torch"):
+            raise InputError(f"engine={name!r} runs only ONNX models, and this one is for PyTorch; use 'auto'")
+        with _needing("torch"):
+            from headrace.engines.torch.engine import TorchEngine
+        return TorchEngine(model, device, pools, options, example, instances=instances)
+    if example is not None:
+        raise InputError("example= is for PyTorch models; an ONNX model declares its own inputs, so leave it out")
+    with _needing(_EXTRAS[device.driver.kind]):
         from headrace.engines.ort.engine import OrtEngine
-    except ModuleNotFoundError as error:
-        extra = "cpu" if device.driver.is_host else device.driver.kind
-        raise DeviceError(f"{error.name} is not installed; install Headrace with its `{extra}` extra") from error
     return OrtEngine(model, device, pools, options, instances=instances)
+
+
+def _is_for_torch(model: Any) -> bool:
+    if isinstance(model, str | os.PathLike):
+        return os.fsdecode(model).lower().endswith(".pt2")
+    exported = getattr(sys.modules.get("torch.export"), "ExportedProgram", ())  # whoever made one has imported it
+    return callable(model) or isinstance(model, exported)
+
+
+@contextmanager
+def _needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise DeviceError(f"{error.name} is not installed; install Headrace with its `{extra}` extra") from error
