@@ -10,7 +10,7 @@ import onnxruntime as ort
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
-from headrace.engines.ort.axes import shares_statistics, trace_axes
+from headrace.engines.onnx.axes import shares_statistics, trace_axes
 from headrace.shapes.axes import Axis
 
 REFUSALS = (ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.InvalidGraph, ort_errors.RuntimeException)

@@ -17,8 +17,8 @@ from headrace.device.stream import no_capture
 from headrace.dropin import choice
 from headrace.dropin.accelerator import Accelerator, log
 from headrace.dropin.twin import open_twin
+from headrace.engines.onnx.model import stamp
 from headrace.engines.ort.inherited import Inherited
-from headrace.engines.ort.model import stamp
 from headrace.engines.ort.settings import CUDA, TENSORRT, require_cuda
 from headrace.errors import InputError
 from headrace.session.runner import Feed

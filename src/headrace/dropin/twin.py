@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 
 from headrace.dropin.choice import Providers, Wishes, carried
+from headrace.engines.onnx.model import read, stamp
 from headrace.engines.ort.inherited import Inherited
-from headrace.engines.ort.model import read, stamp
 from headrace.engines.ort.settings import CPU, CUDA, TENSORRT
 from headrace.errors import InputError
 from headrace.session.session import Session

@@ -22,10 +22,11 @@ from headrace.device.device import Device, copy
 from headrace.device.pool import Pools
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
-from headrace.engines.ort import anchor, screen
-from headrace.engines.ort.axes import shares_statistics, trace_axes
+from headrace.engines.onnx import screen
+from headrace.engines.onnx.axes import shares_statistics, trace_axes
+from headrace.engines.onnx.model import DTYPES, read, signature, weight_bytes
+from headrace.engines.ort import anchor
 from headrace.engines.ort.instance import OrtInstance, our_errors, run_on_host, translate
-from headrace.engines.ort.model import DTYPES, read, signature, weight_bytes
 from headrace.engines.ort.settings import Settings
 from headrace.engines.protocol import Instance, Traits
 from headrace.errors import ClosedError, EngineError, HeadraceError, ModelError

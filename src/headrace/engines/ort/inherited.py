@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from headrace.engines.ort.model import graphs, locations
+from headrace.engines.onnx.model import graphs, locations
 from headrace.errors import InputError
 
 

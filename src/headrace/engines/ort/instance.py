@@ -11,7 +11,7 @@ from headrace.device.graph import DriverGraph, Graph
 from headrace.device.host import host_array
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
-from headrace.engines.ort.model import DTYPES, ELEMENT_TYPES
+from headrace.engines.onnx.model import DTYPES, ELEMENT_TYPES
 from headrace.errors import EngineError, HeadraceError, OutOfMemoryError
 from headrace.shapes.specs import Array
 

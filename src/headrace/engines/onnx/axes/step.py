@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from headrace.engines.ort.axes.dims import Dim, Product, element_count, lone_symbol, product, symbols
-from headrace.engines.ort.axes.groups import Groups
+from headrace.engines.onnx.axes.dims import Dim, Product, element_count, lone_symbol, product, symbols
+from headrace.engines.onnx.axes.groups import Groups
 
 _MAX_VALUES = 1024
 AS_NUMBER = "uses its size as a number"

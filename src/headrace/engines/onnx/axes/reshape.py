@@ -1,8 +1,8 @@
 """The rule for Reshape: a factor keeps its rows if it keeps its place in memory."""
 
-from headrace.engines.ort.axes.dims import Dim, Factor, Symbol, constant, factors, product, quotient, symbols
-from headrace.engines.ort.axes.groups import Groups
-from headrace.engines.ort.axes.step import AS_NUMBER, CannotJudge, Step, Tensor
+from headrace.engines.onnx.axes.dims import Dim, Factor, Symbol, constant, factors, product, quotient, symbols
+from headrace.engines.onnx.axes.groups import Groups
+from headrace.engines.onnx.axes.step import AS_NUMBER, CannotJudge, Step, Tensor
 
 _REGROUPS = "regroups its rows"
 

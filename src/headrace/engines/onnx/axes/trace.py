@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 
 import onnx
 
-from headrace.engines.ort.axes import elementwise, layout, mixing
-from headrace.engines.ort.axes.dims import Dim, Product, lone_symbol, symbols
-from headrace.engines.ort.axes.groups import Groups
-from headrace.engines.ort.axes.step import AS_NUMBER, CannotJudge, Step, Tensor, from_proto
+from headrace.engines.onnx.axes import elementwise, layout, mixing
+from headrace.engines.onnx.axes.dims import Dim, Product, lone_symbol, symbols
+from headrace.engines.onnx.axes.groups import Groups
+from headrace.engines.onnx.axes.step import AS_NUMBER, CannotJudge, Step, Tensor, from_proto
 from headrace.shapes.axes import Axis
 
 _RULES = elementwise.RULES | layout.RULES | mixing.RULES

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import onnx
 
-from headrace.engines.ort.axes.dims import Dim, Product, constant, element_count, factors, product, quotient
-from headrace.engines.ort.axes.step import AS_NUMBER, CannotJudge, Rule, Step, Tensor
+from headrace.engines.onnx.axes.dims import Dim, Product, constant, element_count, factors, product, quotient
+from headrace.engines.onnx.axes.step import AS_NUMBER, CannotJudge, Rule, Step, Tensor
 
 _UNARY = """
     Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Clip Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import count
 
-from headrace.engines.ort.axes.dims import Dim, Product, Symbol, symbols
+from headrace.engines.onnx.axes.dims import Dim, Product, Symbol, symbols
 
 
 class Groups:

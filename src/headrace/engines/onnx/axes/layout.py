@@ -5,9 +5,9 @@ from itertools import accumulate
 
 import numpy as np
 
-from headrace.engines.ort.axes.dims import Dim, factors, product, symbols
-from headrace.engines.ort.axes.reshape import reshape
-from headrace.engines.ort.axes.step import CannotJudge, Rule, Step, Tensor, from_proto
+from headrace.engines.onnx.axes.dims import Dim, factors, product, symbols
+from headrace.engines.onnx.axes.reshape import reshape
+from headrace.engines.onnx.axes.step import CannotJudge, Rule, Step, Tensor, from_proto
 
 _TO_THE_END = 2**31 - 1
 

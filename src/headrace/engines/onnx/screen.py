@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx
 
-from headrace.engines.ort.model import graphs
+from headrace.engines.onnx.model import graphs
 
 _CONTROL_FLOW = {"If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"}
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}

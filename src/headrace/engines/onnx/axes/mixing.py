@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.engines.ort.axes.dims import Dim, constant, element_count, factors, lone_symbol, product
-from headrace.engines.ort.axes.step import AS_NUMBER, CannotJudge, Rule, Step, Tensor
+from headrace.engines.onnx.axes.dims import Dim, constant, element_count, factors, lone_symbol, product
+from headrace.engines.onnx.axes.step import AS_NUMBER, CannotJudge, Rule, Step, Tensor
 
 _REDUCTIONS = ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Sum", "SumSquare"]
 _NORMALISES = "normalises along it"

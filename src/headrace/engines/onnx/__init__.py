@@ -1,0 +1,1 @@
+"""What an ONNX model tells without an engine."""
