@@ -68,6 +68,11 @@ def filled(number, rows=2):
     return {"x": np.full((rows, 4), number, np.float32)}
 
 
+def is_right(results, number):
+    """Whether these are the results of `add_one` on `filled(number)`."""
+    return (results["y"] == number + 1).all()
+
+
 def lane_streams(session, built=False):
     """The streams that the session's requests run on; if `built`, without that of the cold route."""
     promoter = session._router.promoter

@@ -1,34 +1,27 @@
-"""Driver failures, Ctrl-C, closing, exit and fork."""
+"""Driver calls that fail, memory that runs out, and a device that is lost."""
 
+import gc
 import itertools
-import signal
-import subprocess
-import sys
-import textwrap
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import suppress
 
 import pytest
 
 import headrace as hr
-from tests.models import add_one, filled, lane_streams, open_session
-from tests.watched import delay, open_device, stalled
+from tests.models import add_one, filled, is_right, lane_streams, open_session
+from tests.programs import run_program
+from tests.watched import cpu_devices, open_device, stalled
 
 
-def is_right(results, number):
-    return (results["y"] == number + 1).all()
-
-
+@pytest.mark.parametrize("error", [hr.DeviceError, hr.OutOfMemoryError])
 @pytest.mark.parametrize("step", ["cold", "build", "warm"])
-def test_whichever_driver_call_fails_a_retry_works_and_nothing_leaks(step):
+def test_whichever_driver_call_fails_a_retry_works_and_nothing_leaks(step, error):
     for nth in itertools.count(1):
         device = open_device("late")
         with open_session(add_one(), device, buckets=None) as session:
             if step == "warm":
                 session.warmup(filled(0))
-            with device.driver.failing(nth) as failed:
+            with device.driver.failing(nth, error) as failed:
                 try:
                     assert session.warmup(filled(0)) is None if step == "build" else is_right(session.run(filled(1)), 1)
                 except hr.DeviceError:
@@ -69,129 +62,98 @@ def test_a_fatal_error_fails_every_pending_future_and_close_returns():
     session.close()
 
 
-@pytest.fixture
-def interruptible():
-    """A process that was started in the background ignores Ctrl-C."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
+def test_whichever_driver_call_fails_while_a_session_opens_or_closes_nothing_is_left_half_made():
+    for nth in itertools.count(1):
+        device, session = open_device("late"), None
+        with device.driver.failing(nth) as failed, suppress(hr.DeviceError):
+            session = open_session(add_one(), device, buckets=None)
+            session.warmup(filled(0))
+            session.submit(filled(1))
+            session.close()
+        if session is not None:
+            session.close()
+        with open_session(add_one(), device) as again:
+            assert is_right(again.run(filled(2)), 2)
+        if device.driver.pinned:
+            gc.collect()  # a future's error holds its request in a cycle
+        device.trim()
+        assert not device.driver.on_device and not device.driver.pinned, failed
+        if not failed:
+            break
+    assert nth > 20
 
 
-@pytest.mark.usefixtures("interruptible")
-@pytest.mark.parametrize("kind", ["threads", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("wait", ["run", "result", "map", "slot"])
-def test_ctrl_c_ends_a_wait_and_frees_nothing_early(kind, wait):
-    with open_session(add_one(), open_device(kind), lanes=1) as session:
+def test_out_of_memory_fails_one_request_and_a_retry_works_once_there_is_room():
+    (device,) = cpu_devices(capacity=64 << 20)
+    with open_session(add_one(), device, buckets=None) as session:
         session.warmup(filled(0))
-        (stream,) = lane_streams(session, built=True)
-        delay(stream, 0.6)
-        earlier = session.submit(filled(7))
-        ctrl_c = threading.Timer(0.05, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
-        with pytest.raises(KeyboardInterrupt):
-            ctrl_c.start()
-            {
-                "run": lambda: session.run(filled(1)),
-                "result": earlier.result,
-                "map": lambda: list(session.map([filled(1)] * 3)),
-                "slot": lambda: [session.submit(filled(1)) for _ in range(100)],
-            }[wait]()
-            ctrl_c.cancel()  # it would end the whole test run
-        assert not earlier.done()
-        assert is_right(session.run(filled(2)), 2) and is_right(earlier.result(), 7)
+        hog = device.empty(56 << 20, "uint8")
+        with pytest.raises(hr.OutOfMemoryError):
+            session.run(filled(1, 1 << 19))
+        assert is_right(session.run(filled(2)), 2) and session.stats()["replays"] == 1
+        del hog  # it is idle in the device's own pool, which the session must make give it up
+        assert is_right(session.run(filled(3, 1 << 19)), 3)
 
 
-def test_close_may_race_submit_and_repeat_and_results_outlive_it(device):
-    session, futures = open_session(add_one(), device), []
-    session.warmup(filled(0))
-    large, tensor = session.run(filled(3, 1 << 17)), session.run(filled(4), to="device")["y"]
-    started = threading.Barrier(5)
-
-    def submit_until_closed():
-        started.wait()
-        with pytest.raises(hr.ClosedError):
-            for number in itertools.count():
-                futures.append((session.submit(filled(number, 1 + number % 3)), number))
-
-    with ThreadPoolExecutor(6) as pool:
-        tasks = [pool.submit(submit_until_closed) for _ in range(4)]
-        started.wait()
-        while len(futures) < 50:
-            time.sleep(0.001)
-        for task in [*tasks, pool.submit(session.close), pool.submit(session.close)]:
-            task.result()
-    assert all(is_right(future.result(0), number) for future, number in futures)
-    assert is_right(large, 3) and (tensor.numpy() == 5).all()
-
-
-def run_program(body, device):
-    start = f"import os, headrace as hr\nfrom tests.models import *\nDEVICE = hr.Device({device!r})\n"
-    done = subprocess.run(
-        [sys.executable, "-W", "ignore", "-c", start + textwrap.dedent(body)],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout
-
-
-devices = pytest.mark.parametrize("name", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-
-
-@devices
-def test_exit_with_requests_and_builds_in_flight_is_clean(name):
+@pytest.mark.gpu
+def test_a_full_gpu_fails_requests_and_builds_cleanly_and_they_work_once_there_is_room():
     program = """
-        session = open_session(add_one(), DEVICE)
+        import pytest
+        driver, hogs = DEVICE.driver, []
+        graph = "(float[n, 4] x) => (float[n, 1] y) { wide = Tile(x, times) y = ReduceMax(wide, last) }"
+        session = open_session(model(graph, times=np.array([1, 1024]), last=np.array([1])), DEVICE, buckets=None)
         session.warmup(filled(0))
-        futures = [session.submit(filled(n, 1 + n % 7)) for n in range(200)]
-        print("submitted")
+        session.run(filled(0, 3))
+        for size in (1 << 30, 1 << 25, 1 << 21):
+            with pytest.raises(hr.OutOfMemoryError):
+                while True:
+                    hogs.append(driver.allocate(size))
+        for rows in (1 << 14, 1 << 20):  # the first is too much for the engine, the second for our own pool
+            with pytest.raises(hr.OutOfMemoryError):
+                session.run(filled(1, rows))
+        with pytest.raises(hr.OutOfMemoryError):
+            session.warmup(filled(0, 1 << 14))
+        assert "its build failed" in session.explain()
+        assert counted(session, lambda: print(session.run(filled(2))["y"].max()))["replays"] == 1
+        for address in hogs:
+            driver.free(address)
+        print(session.run(filled(3, 1 << 14))["y"].max())
+        session.warmup(filled(0, 1 << 14))
+        assert counted(session, lambda: print(session.run(filled(4, 1 << 14))["y"].max()))["replays"] == 1
+        session.close()
     """
-    assert run_program(program, name) == "submitted\n"
+    assert run_program(program, "cuda:0") == "2.0\n3.0\n4.0\n"
 
 
-@devices
-def test_a_forked_child_is_told_to_spawn_and_its_parent_goes_on(name):
+@pytest.mark.gpu
+def test_a_kernel_that_traps_fails_every_pending_future_and_the_program_ends_cleanly():
+    pytest.importorskip("torch")
     program = """
-        session = open_session(add_one(), DEVICE)
-        session.warmup(filled(0))
-        if not os.fork():
-            try:
-                session.run(filled(1))
-            except hr.ClosedError as error:
-                print("spawn" in str(error), flush=True)
-            os._exit(0)
-        os.wait()
-        session.warmup(filled(0, 9))
-        print(session.run(filled(1, 9))["y"].max())
-    """
-    assert run_program(program, name) == "True\n2.0\n"
-
-
-@devices
-def test_sessions_end_cleanly_with_the_engines_pinned_tables_pending(name, tmp_path):
-    program = f"""
-        import contextlib, onnx, pytest
-        names = [f"x{{index}}" for index in range(64)]  # so many, and of unequal widths, that Concat uploads tables
-        inputs = ", ".join(f"float[n, {{1 + index % 3}}] {{name}}" for index, name in enumerate(names))
-        steps = f"all = Concat<axis = 1>({{', '.join(names)}}) y = MatMul(all, w) z = Reshape(y, pairs)"
-        weights = {{"w": np.eye(127, dtype=np.float32), "pairs": np.array([-1, 2])}}
-        source = model(f"({{inputs}}) => (float[n, 127] y, float[m, 2] z) {{{{ {{steps}} }}}}", **weights)
-        path = {str(tmp_path / "model.onnx")!r}
-        onnx.save(onnx.load_from_string(source), path, save_as_external_data=True)
-
-        def feed(rows):
-            return {{name: floats(rows, 1 + index % 3) for index, name in enumerate(names)}}
-
-        for given in (source, path):
-            for graphs, last_rows in [(True, 2), (False, 2), (True, 3)]:
-                with open_session(given, DEVICE, graphs=graphs, buckets=None) as session:
-                    session.warmup(feed(2))
-                    for rows in range(2, 20, 2):
-                        assert (session.run(feed(rows))["y"] == np.hstack(list(feed(rows).values()))).all()
-                    with pytest.raises(hr.HeadraceError) if last_rows % 2 else contextlib.nullcontext():
-                        session.run(feed(last_rows))
-        survivor = open_session(source, DEVICE).run(feed(2), to="device")
+        import pytest, torch
+        from tests.watched import delay
+        sessions = [open_session(GEMM, DEVICE, lanes=1) for _ in range(3)]
+        for session in sessions:
+            session.warmup(filled(0))
+            session.run(filled(0, 5))
+        kept = sessions[0].run(filled(1, 1 << 15))["y"]
+        before, verdicts = kept.copy(), torch.tensor([True, False], device="cuda")
+        torch._assert_async(verdicts[0])  # loading a kernel waits for the device
+        for session in sessions[:2]:
+            session.warmup()
+            for stream in lane_streams(session):
+                delay(stream, 1)
+                with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
+                    torch._assert_async(verdicts[1])
+        futures = [sessions[number % 2].submit(filled(number)) for number in range(100)]
+        assert not any(future.done() for future in futures)
+        errors = [future.exception(30) for future in futures]
+        assert all(isinstance(error, hr.DeviceError) and "restart" in str(error) for error in errors), errors
+        for rows in (2, 7):
+            with pytest.raises(hr.DeviceError):
+                sessions[0].run(filled(1, rows))
+        assert (kept == before).all()
+        sessions[0].close()
+        del sessions[1], session  # the third is left for the exit
         print("closed")
     """
-    assert run_program(program, name) == "closed\n"
+    assert run_program(program, "cuda:0", quiet=False).endswith("closed\n")

@@ -1,11 +1,15 @@
 """The one thread in a process that builds, and the moments at which it may capture."""
 
+import gc
 import logging
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
+
+from headrace.device.stream import no_capture
 
 CAPTURE = True
 Steps = Generator[bool | None, None, None]
@@ -15,6 +19,19 @@ _OFFER_SECONDS = 0.03
 """How long a capture waits for a caller before other jobs go on."""
 _IDLE_SECONDS = 5.0
 """A finalizer may add a job just as the thread goes to sleep."""
+
+
+@contextmanager
+def capturing() -> Iterator[None]:
+    """A collection could destroy another library's graph or session, whose device-wide wait would spoil a capture."""
+    with no_capture:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collects:
+                gc.enable()
 
 
 class Job(NamedTuple):
@@ -104,7 +121,8 @@ class Builder:
     def _step(self, job: Job, captures: bool) -> None:
         queue = None
         try:
-            queue = self._captures if next(job.steps) is CAPTURE else self._jobs
+            with capturing() if captures else nullcontext():
+                queue = self._captures if next(job.steps) is CAPTURE else self._jobs
         except StopIteration:
             pass
         except Exception:
@@ -118,3 +136,4 @@ class Builder:
 
 builder = Builder()
 os.register_at_fork(after_in_child=builder.reset)
+os.register_at_fork(before=no_capture.acquire, after_in_parent=no_capture.release, after_in_child=no_capture.release)

@@ -178,6 +178,6 @@ class Dispatcher:
             self._closed = True
             self._flights.put(None)
         self._workers.shutdown()
-        if self._waiter is not None and self._waiter is not threading.current_thread():
+        if self._waiter is not None:
             self._waiter.join()
         self._callbacks.shutdown(wait=False)

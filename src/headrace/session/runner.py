@@ -1,17 +1,15 @@
-"""The three ways to call a session or a pipeline, and the end of its life."""
+"""The three ways to call a session or a pipeline."""
 
-import atexit
-import os
-import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, Literal, Self, TypeVar
 
-from headrace.device.device import FORKED, Device
+from headrace.device.device import Device
 from headrace.device.stream import Stream, as_stream
 from headrace.errors import ClosedError, InputError
-from headrace.session.builder import Steps, builder
+from headrace.session.builder import builder
+from headrace.session.ending import Ending
 from headrace.session.futures import Dispatcher, Future, Pending, Results
 
 Feed = Mapping[str, Any]
@@ -19,48 +17,6 @@ Outputs = Iterable[str] | None
 To = Literal["host", "device"]
 Wanted = TypeVar("Wanted")
 _PER_THREAD_STREAM = 2
-
-
-class Ending:
-    """What must be shut down, once: by `close`, on the builder's thread if the owner is dropped, or at exit."""
-
-    def __init__(self, *steps: Callable[[], None]) -> None:
-        self.reason: str | None = None
-        self._steps, self._lock = list(steps), threading.RLock()
-        _endings.add(self)
-
-    def __call__(self) -> None:
-        if self.reason != FORKED:
-            self.reason = "the session is closed"
-            with self._lock:
-                while self._steps:
-                    self._steps[0]()
-                    del self._steps[:1]
-
-    def later(self) -> None:
-        def steps() -> Steps:
-            self()
-            yield None
-
-        if self._steps:
-            builder.add(None, steps(), first=True)
-
-
-_endings: weakref.WeakSet[Ending] = weakref.WeakSet()
-
-
-@atexit.register
-def _end_all() -> None:
-    for ending in list(_endings):
-        ending()
-
-
-def _after_fork() -> None:
-    for ending in _endings:
-        ending.reason = FORKED
-
-
-os.register_at_fork(after_in_child=_after_fork)
 
 
 class Runner(ABC, Generic[Wanted]):

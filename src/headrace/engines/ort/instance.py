@@ -1,5 +1,6 @@
 """One ONNX Runtime session on one of our streams."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +18,7 @@ from headrace.shapes.specs import Array
 
 _RUNS_BETWEEN_WAITS = 64
 """Only a run that waits frees the pinned tables that earlier runs uploaded."""
-_OUT_OF_MEMORY = ("Failed to allocate memory", "out of memory", "is smaller than requested bytes")
+_OUT_OF_MEMORY = ("Failed to allocate memory", "out of memory", "is smaller than requested bytes", "_ALLOC_FAILED")
 
 
 def translate(error: Exception) -> HeadraceError:
@@ -65,6 +66,14 @@ class OrtInstance:
         self._runs = 0
         self._no_wait = ort.RunOptions()
         self._no_wait.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._no_wait.add_run_config_entry("gpu_graph_id", "-1")  # or its wrapper raises and catches on every run
+
+    def __del__(self) -> None:
+        """After a fatal device error the session's destructor would abort the process, so it is left to the system."""
+        try:
+            self.stream.device.usable().driver.memory()
+        except HeadraceError:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.session))
 
     def run(self, inputs: Mapping[str, Tensor | Array], outputs: Sequence[str]) -> list[Tensor]:
         device = self.stream.device

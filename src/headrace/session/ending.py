@@ -1,0 +1,112 @@
+"""The end of a session or a pipeline: by `close`, by being dropped, or at exit."""
+
+import atexit
+import gc
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+
+from headrace.device.device import FORKED
+
+_SERVANTS = ("headrace-builder", "headrace-waiter", "headrace-worker")
+"""Threads that an ending waits for."""
+_CLOSED = "the session is closed"
+
+
+class Ending:
+    """Steps that run once, and only on a thread that holds none of our locks and that Ctrl-C does not reach."""
+
+    def __init__(self, *steps: Callable[[], None]) -> None:
+        self.reason: str | None = None
+        self._steps, self._lock = list(steps), threading.RLock()
+        _closer.watch(self)
+
+    def __call__(self) -> None:
+        thread = threading.current_thread()
+        if self.reason == FORKED or not self._steps:
+            return
+        self.reason = _CLOSED
+        if _closer.collecting == thread.ident or thread.name.startswith(_SERVANTS):
+            self.later()  # some `__del__` has called us, from anywhere at all
+        elif thread is threading.main_thread():
+            self._finish_aside()
+        else:
+            self.finish()
+
+    def later(self) -> None:
+        if self._steps:
+            end_later(self.finish)
+
+    def finish(self) -> None:
+        if self.reason != FORKED:
+            self.reason = _CLOSED
+            with self._lock:
+                while self._steps:
+                    self._steps[0]()
+                    del self._steps[:1]
+
+    def _finish_aside(self) -> None:
+        """Ctrl-C then ends the wait, and not the ending, which would free memory under work in flight."""
+        done: Future[None] = Future()
+
+        def finish() -> None:
+            try:
+                done.set_result(self.finish())
+            except Exception as error:
+                done.set_exception(error)
+
+        try:
+            threading.Thread(target=finish, name="headrace-closer", daemon=True).start()
+        except RuntimeError:  # the interpreter is exiting
+            finish()
+        done.result()
+
+
+def end_later(end: Callable[[], None]) -> None:
+    """Safe in a finalizer, which can run under any lock."""
+    _closer.queue.put(end)
+
+
+class _Closer:
+    """The thread that ends what was dropped."""
+
+    def __init__(self) -> None:
+        self.collecting: int | None = None
+        """The thread that the garbage collector is running on."""
+        self.queue: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._endings: weakref.WeakSet[Ending] = weakref.WeakSet()
+        self._started = threading.Lock()
+
+    def watch(self, ending: Ending) -> None:
+        self._endings.add(ending)
+        if self._started.acquire(blocking=False):
+            threading.Thread(target=self._serve, name="headrace-closer", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self.queue.get()()
+            except Exception:
+                logging.getLogger("headrace").exception("A dropped session could not be closed.")
+
+    def note_collection(self, phase: str, _: object) -> None:
+        self.collecting = threading.get_ident() if phase == "start" else None
+
+    def at_exit(self) -> None:
+        for ending in list(self._endings):
+            ending.finish()
+
+    def after_fork(self) -> None:
+        for ending in self._endings:
+            ending.reason = FORKED
+        self.queue, self._started = SimpleQueue(), threading.Lock()
+
+
+_closer = _Closer()
+gc.callbacks.append(_closer.note_collection)
+atexit.register(_closer.at_exit)
+os.register_at_fork(after_in_child=_closer.after_fork)
