@@ -27,7 +27,8 @@ def execute(
     program: Annotated[list[str], Argument(metavar="SCRIPT [ARGS]...", help="What you would give to python.")],
     is_module: Annotated[bool, Option("-m", help="SCRIPT is the name of a module.")] = False,
     device: Annotated[
-        str | None, Option("--device", metavar="DEVICE", help="auto, cpu or cuda:N, whatever the program asks for.")
+        str | None,
+        Option("--device", metavar="DEVICE", help="auto, cpu, cuda:N or hip:N, whatever the program asks for."),
     ] = None,
     graphs: flags.Graphs = None,
     summary: Annotated[bool, Option("--summary", help="At exit, explain each model on stderr.")] = False,

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from headrace.errors import InputError
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file.")]
-DeviceName = Annotated[str, Option("--device", metavar="DEVICE", help="auto, cpu or cuda:N.")]
+DeviceName = Annotated[str, Option("--device", metavar="DEVICE", help="auto, cpu, cuda:N or hip:N.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]
 Graphs = Annotated[bool | None, Option("--graphs/--no-graphs", help="Capture even on the CPU, or not even on a GPU.")]
 Inputs = Annotated[

@@ -31,6 +31,7 @@ PINNED_LIMIT = 1 << 30
 LEASE_FROM = 128 << 10
 """A smaller result is copied out of pinned memory, which takes a few microseconds."""
 FORKED = "this process was forked after Headrace was used; start workers with the 'spawn' method"
+_DLPACK_GPUS = {2: "cuda", 10: "hip"}
 
 _opened: dict[tuple[str, int], Device] = {}
 _opening = threading.Lock()
@@ -225,9 +226,9 @@ def _device_of(*ends: Any) -> Device:
     for end in ends:
         if (lease := transfer.pinned_lease(end)) is not None:
             return lease.pool.device
-        if hasattr(end, "__dlpack_device__") and end.__dlpack_device__()[0] == 2:
-            return Device(f"cuda:{end.__dlpack_device__()[1]}")
-    return Device("cuda" if any(hasattr(end, "__cuda_array_interface__") for end in ends) else "cpu")
+        if hasattr(end, "__dlpack_device__") and (place := end.__dlpack_device__())[0] in _DLPACK_GPUS:
+            return Device(f"{_DLPACK_GPUS[place[0]]}:{place[1]}")
+    return Device("auto" if any(hasattr(end, "__cuda_array_interface__") for end in ends) else "cpu")
 
 
 def _after_fork() -> None:
