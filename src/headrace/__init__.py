@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from headrace.check import check, trace  # not on first use: loading the package `check` would take the name
 from headrace.errors import (
     CaptureError,
     ClosedError,
@@ -12,6 +13,7 @@ from headrace.errors import (
     InputError,
     ModelError,
     OutOfMemoryError,
+    RaceError,
 )
 
 if TYPE_CHECKING:
@@ -39,12 +41,15 @@ __all__ = [
     "ModelError",
     "OutOfMemoryError",
     "Pipeline",
+    "RaceError",
     "Session",
     "Stream",
     "Tensor",
+    "check",
     "copy",
     "devices",
     "install",
+    "trace",
     "uninstall",
 ]
 

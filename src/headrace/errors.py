@@ -35,3 +35,7 @@ class CaptureInterruptedError(CaptureError):
 
 class ClosedError(HeadraceError):
     """A session used after `close()`, or a device used in a forked child."""
+
+
+class RaceError(HeadraceError):
+    """Two accesses to the same bytes, at least one a write, with nothing to order them. Only `check()` raises it."""

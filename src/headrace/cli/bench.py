@@ -9,6 +9,9 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
+from headrace.check import trace
+from headrace.check.observer import Work
+from headrace.check.watch import watch
 from headrace.cli import flags
 from headrace.cli.feeds import Feed, describe, in_words, prepare
 from headrace.cli.files import as_arrays
@@ -27,6 +30,7 @@ from headrace.shapes.compare import difference, is_exact
 Runner = Callable[[Feed], Mapping[str, Any]]
 
 MOST_SECONDS = 3600
+_TRACED_CALLS = 10
 _LABELS = {"onnxruntime": "ONNX Runtime", "headrace": "Headrace", "floor": "Floor"}
 _ROUTES = {"replays": "replay", "eager_runs": "eager", "cold_runs": "cold", "plain_runs": "plain"}
 _ROUNDING, _COARSE_ROUNDING = 1e-4, 1e-2
@@ -47,6 +51,7 @@ def bench(
     buckets: flags.Buckets = None,
     graphs: flags.Graphs = None,
     options: flags.EngineOptions = None,
+    timeline: flags.Trace = None,
     as_json: flags.Json = False,
 ) -> None:
     """Time plain ONNX Runtime, Headrace and the floor.
@@ -66,6 +71,7 @@ def bench(
         raise InputError(f"--tolerance is {tolerance:g}; use a share from 0 to 1, such as 0.01")
     if plot is not None:
         check_plot(plot, model, inputs)
+    flags.check_trace(timeline, model, inputs)
     settings, sizes = flags.engine_options(options), flags.buckets(buckets)
     with ExitStack() as stack:
         with working("Building and checking"):
@@ -94,6 +100,8 @@ def bench(
         with working("Measuring", seconds) as done:
             timings = take_turns(contenders, feeds, seconds, done)
         explanation = session.explain()
+        if timeline is not None:
+            _trace(timeline, contenders, feeds[0])
     where = f"on {session.device.name} ({session.device.description})\nwith {in_words(feeds[0])}"
     if plot is not None:
         write_plot(plot, printable(f"{model.name} {where}"), {_LABELS[name]: t for name, t in timings.items()})
@@ -110,6 +118,15 @@ def bench(
         "explain": explanation,
     }
     show(data, f"{model} {where}\n\n{_in_words(timings, route, differs_by, no_floor)}", as_json)
+
+
+def _trace(path: Path, contenders: Mapping[str, Callable[[Feed], object]], feed: Feed) -> None:
+    """Apart from the measurement, which tracing would slow."""
+    with trace(path):
+        for name, call in contenders.items():
+            for _ in range(_TRACED_CALLS):
+                with watch.on_host(Work(_LABELS[name])):
+                    call(feed)
 
 
 def _route(session: Session, feed: Feed) -> str:

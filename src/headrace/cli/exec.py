@@ -8,7 +8,7 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -19,8 +19,8 @@ from typer import Argument, Option
 
 import headrace
 from headrace.cli import flags
-from headrace.cli.terminal import printable
-from headrace.errors import DeviceError, InputError
+from headrace.cli.terminal import complain, printable
+from headrace.errors import DeviceError, HeadraceError, InputError
 
 
 def execute(
@@ -31,6 +31,7 @@ def execute(
         Option("--device", metavar="DEVICE", help="auto, cpu, cuda:N or hip:N, whatever the program asks for."),
     ] = None,
     graphs: flags.Graphs = None,
+    timeline: flags.Trace = None,
     summary: Annotated[bool, Option("--summary", help="At exit, explain each model on stderr.")] = False,
     as_json: Annotated[
         bool, Option("--json", help="At exit, print the summary on stdout. The program's own goes to stderr.")
@@ -48,12 +49,17 @@ def execute(
     target = program[0]
     if not is_module and not os.path.exists(target):
         raise InputError(f"there is no script {target!r}; for a module, use -m")
+    flags.check_trace(timeline, Path(target))
     try:
         with redirect_stdout(sys.stderr):  # ONNX Runtime prints some of its troubles to stdout
             headrace.install(device, graphs="auto" if graphs is None else graphs)
     except ImportError as error:
         raise DeviceError(f"ONNX Runtime cannot be imported ({error}); `headrace doctor` has the fix") from error
     # Handlers run last to first, so these follow the program's own and precede the closing of its sessions.
+    if timeline is not None:
+        tracing = ExitStack()
+        tracing.enter_context(headrace.trace(timeline))
+        atexit.register(_write_trace, tracing)
     if as_json:
         atexit.register(_print_json, _take_stdout(), os.getpid())
     elif summary:
@@ -119,6 +125,13 @@ def _take_stdout() -> TextIO:
     ours = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     return ours
+
+
+def _write_trace(tracing: ExitStack) -> None:
+    try:
+        tracing.close()
+    except HeadraceError as error:
+        complain(str(error))
 
 
 def _print_json(stdout: TextIO, process: int) -> None:

@@ -9,10 +9,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from headrace.errors import InputError
+from headrace.writing import check_target
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file.")]
 DeviceName = Annotated[str, Option("--device", metavar="DEVICE", help="auto, cpu, cuda:N or hip:N.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]
+Trace = Annotated[Path | None, Option("--trace", metavar="FILE", help="Write a timeline for Perfetto, as .json.")]
 Graphs = Annotated[bool | None, Option("--graphs/--no-graphs", help="Capture even on the CPU, or not even on a GPU.")]
 Inputs = Annotated[
     Path | None, Option("--inputs", metavar="FILE", help="An .npy or .npz, in place of inputs made from the signature.")
@@ -32,6 +34,11 @@ EngineOptions = Annotated[
     list[str] | None,
     Option("--option", metavar="KEY=VALUE", help="An option of ONNX Runtime, such as use_tf32=0. Repeatable."),
 ]
+
+
+def check_trace(path: Path | None, *sources: Path | None) -> None:
+    if path is not None:
+        check_target(path, [".json"], *sources)
 
 
 def pairs(flag: str, given: list[str] | None, example: str) -> Iterator[tuple[str, str]]:

@@ -1,10 +1,14 @@
 """The least that a request can take: a pinned upload, the engine's graph and a pinned download, with no host work."""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 
+from headrace.check.observer import Work
+from headrace.check.spans import Span
+from headrace.check.watch import watch
+from headrace.device import declare
 from headrace.device.device import Device
 from headrace.device.graph import Graph
 from headrace.device.stream import Stream, no_capture
@@ -35,9 +39,9 @@ class Floor:
     """The copies are queued around the graph and not inside it, since a driver's graphs never touch host memory."""
 
     def __init__(self, stream: Stream, feed: Mapping[str, Array], results: Mapping[str, Array]) -> None:
-        self._stream, self._driver = stream, stream.device.driver
+        self._stream, self._device = stream, stream.device
         self._inputs, self._outputs = _Block(stream.device, feed), _Block(stream.device, results)
-        self._done = self._driver.create_event()
+        self._done = self._device.driver.create_event()
         self._graph: Graph | None = None
         self._binding: object = None
 
@@ -47,9 +51,10 @@ class Floor:
         self._binding = compute = instance.bind(self._inputs.tensors, self._outputs.tensors)
         self._fill(feed)
         inputs, stream = self._inputs, self._stream
-        self._driver.copy(inputs.device_address, inputs.host_address, inputs.size, stream.handle)
+        self._device.driver.copy(inputs.device_address, inputs.host_address, inputs.size, stream.handle)
         for _ in range(_WARM_RUNS):  # until the engine has chosen its kernels and grown its arena
-            compute()
+            with self._declared("engine run"):
+                compute()
             stream.synchronize()
         try:
             with no_capture:
@@ -61,10 +66,14 @@ class Floor:
 
     def launch(self, _feed: object = None) -> None:
         """What is timed. The input stays as it was."""
-        driver, stream, inputs, outputs = self._driver, self._stream.handle, self._inputs, self._outputs
+        driver, stream, inputs, outputs = self._device.driver, self._stream.handle, self._inputs, self._outputs
         driver.copy(inputs.device_address, inputs.host_address, inputs.size, stream)
         assert self._graph is not None
-        self._graph.launch(self._stream)
+        if watch.observers:
+            with self._declared("replay"):
+                self._graph.launch(self._stream)
+        else:
+            self._graph.launch(self._stream)
         driver.copy(outputs.host_address, outputs.device_address, outputs.size, stream)
         driver.record(self._done, stream)
         driver.synchronize(self._done)
@@ -72,11 +81,19 @@ class Floor:
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         """What is checked: the same launch, on this input and with the last output poisoned."""
         self._fill(feed)
-        self._driver.fill(self._outputs.device_address, bytes([_POISON]), self._outputs.size, self._stream.handle)
+        self._device.driver.fill(
+            self._outputs.device_address, bytes([_POISON]), self._outputs.size, self._stream.handle
+        )
         self.launch()
+        declare.host_access("reading of results", reads=[self._outputs.pinned])
         return {name: view.copy() for name, view in self._outputs.views.items()}
 
+    def _declared(self, name: str) -> AbstractContextManager[None]:
+        inputs, outputs = (Span(block.device_address, block.size) for block in (self._inputs, self._outputs))
+        return declare.on_stream(self._stream, Work(name, [inputs], [outputs]))
+
     def _fill(self, feed: Mapping[str, Array]) -> None:
+        declare.host_access("gathering of inputs", writes=[self._inputs.pinned])
         for name, view in self._inputs.views.items():
             view[...] = feed[name]
 
@@ -85,5 +102,5 @@ class Floor:
             self._stream.synchronize()
             if self._graph is not None:
                 self._graph.close()
-            self._driver.destroy_event(self._done)
+            self._device.driver.destroy_event(self._done)
             self._binding = None

@@ -1,11 +1,15 @@
 """`headrace run`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 from typer import Argument, Option
 
+from headrace.check import trace
+from headrace.check.observer import Work
+from headrace.check.watch import watch
 from headrace.cli import flags
 from headrace.cli.feeds import describe
 from headrace.cli.files import as_arrays, check_target, read_feed, write_arrays
@@ -21,6 +25,7 @@ def run(
     only: Annotated[list[str] | None, Option("--only", metavar="OUTPUT", help="Keep this output. Repeatable.")] = None,
     device: flags.DeviceName = "auto",
     options: flags.EngineOptions = None,
+    timeline: flags.Trace = None,
     as_json: flags.Json = False,
 ) -> None:
     """Run a model once, from file to file.
@@ -31,9 +36,12 @@ def run(
       headrace run encoder.onnx tokens.npz -o hidden.npz --only last_hidden_state
     """
     check_target(output, [".npz"], model, inputs)
+    flags.check_trace(timeline, model, inputs)
     settings = flags.engine_options(options)
     with working("Running"), Session(model, device, graphs=False, cold="device", options=settings) as session:
-        arrays = as_arrays(session.run(read_feed(inputs, session.inputs), only))
+        feed = read_feed(inputs, session.inputs)
+        with trace(timeline) if timeline else nullcontext(), watch.on_host(Work("request")):
+            arrays = as_arrays(session.run(feed, only))
         # The format has no name for bfloat16, and float32 holds it exactly.
         arrays |= {name: array.astype(np.float32) for name, array in arrays.items() if str(array.dtype) == "bfloat16"}
         write_arrays(output, arrays)

@@ -15,12 +15,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from headrace.device import transfer
+from headrace.check.observer import Ledger
+from headrace.check.watch import watch
+from headrace.device import declare, transfer
 from headrace.device.foreign import is_foreign, take_in
 from headrace.device.host import host_array
 from headrace.device.memory import Borrowed, Uses, is_unused
-from headrace.device.pool import Pool, Pools
-from headrace.device.stream import Event, Stream, as_stream
+from headrace.device.pool import Pool, Pools, pinned_lease
+from headrace.device.stream import Event, Stream, as_stream, no_capture
 from headrace.device.tensor import Tensor
 from headrace.drivers import open_driver, parse_name
 from headrace.drivers.protocol import Driver, Handle
@@ -41,6 +43,8 @@ class Device:
     """`Device("cuda:0")`, `Device("cpu")` or `Device("auto")`. A name always gives the same object."""
 
     driver: Driver
+    """A tap on it while anything is checked or traced, so do not keep it."""
+    ledger: Ledger
     name: str
     description: str
     forked: bool
@@ -69,6 +73,8 @@ class Device:
         self.name = "cpu" if (driver.kind, driver.index) == ("cpu", 0) else f"{driver.kind}:{driver.index}"
         self.spare_events, self.spare_streams, self._borrowed = deque(), deque(), deque()
         self.pools, self.routes, self._intakes = set(), {}, []
+        self.ledger = Ledger(driver, self.name, no_capture._is_owned)  # type: ignore[attr-defined]
+        watch.open(self)
         return self
 
     def usable(self) -> Device:
@@ -80,17 +86,23 @@ class Device:
         try:
             return Stream(self, self.usable().spare_streams.popleft())
         except IndexError:
-            return Stream(self, self.driver.create_stream())
+            return Stream(self, self.ledger.add_stream(self.driver.create_stream()))
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Tensor:
         dims, kind = _checked(shape, dtype)
-        return Tensor(self, self.usable().own.device.take(prod(dims) * kind.itemsize), dims, kind)
+        tensor = Tensor(self, self.usable().own.device.take(prod(dims) * kind.itemsize), dims, kind)
+        if watch.observers:
+            declare.host_access("reuse of the block", writes=[tensor])
+        return tensor
 
     def pinned(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
         """An uninitialised array that is copied to and from the device with no staging."""
         dims, kind = _checked(shape, dtype)
         lease = self.usable().own.pinned.take(prod(dims) * kind.itemsize)
-        return host_array(lease.address, dims, kind, lease)
+        array = host_array(lease.address, dims, kind, lease)
+        if watch.observers:
+            declare.host_access("reuse of the block", writes=[array])
+        return array
 
     def upload(self, array: Any, stream: Any = None) -> Tensor:
         """A new tensor with the values of anything that `copy` reads."""
@@ -106,6 +118,8 @@ class Device:
         done = copy(array, tensor, stream=stream)
         if leases and not done.finished:
             self.own.wait(done)
+        if watch.observers:
+            declare.host_access("return of the array", reads=[array])
         if tensor.ready is not None:
             tensor.ready.synchronize()  # done by now, but it may carry the producer's error
         return array
@@ -219,12 +233,14 @@ class _Copy:
             producer.wait(done)
         if self._producers and self._stream is None and not done.finished:
             self._device.own.wait(done)  # another library's tensor cannot remember our work
+        if watch.observers and self._producers and self._stream is None and isinstance(target, Tensor):
+            declare.host_access("return of the tensor", reads=[target])
         return done
 
 
 def _device_of(*ends: Any) -> Device:
     for end in ends:
-        if (lease := transfer.pinned_lease(end)) is not None:
+        if (lease := pinned_lease(end)) is not None:
             return lease.pool.device
         if hasattr(end, "__dlpack_device__") and (place := end.__dlpack_device__())[0] in _DLPACK_GPUS:
             return Device(f"{_DLPACK_GPUS[place[0]]}:{place[1]}")

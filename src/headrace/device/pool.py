@@ -54,6 +54,14 @@ class Lease(Memory):
         self._idle.append(self.block)
 
 
+def pinned_lease(array: object) -> Lease | None:
+    base = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    owner = getattr(base, "owner", None)
+    return owner if isinstance(owner, Lease) and owner.pool.pinned else None
+
+
 def size_class(size: int) -> int:
     """Powers of two up to 1 MiB, then four steps to each doubling."""
     step = 1 << max(12, (size - 1).bit_length() - (3 if size > 1 << 20 else 0))
@@ -72,6 +80,7 @@ class Pool:
         self.closed = False
         self._traffic = traffic
         self._idle: defaultdict[int, deque[Block]] = defaultdict(deque)
+        self._sizes = device.ledger.pinned if pinned else device.ledger.blocks
         self._counting = threading.Lock()
 
     def take(self, size: int, stream: Stream | None = None) -> Lease:
@@ -100,7 +109,6 @@ class Pool:
 
     def trim(self, wait: bool = False) -> None:
         """Give the driver back every idle block whose last use is done; with `wait`, every idle block."""
-        driver = self.device.driver
         for idle in list(self._idle.values()):
             for _ in range(len(idle)):
                 if (lease := self._oldest(idle)) is None:
@@ -110,13 +118,19 @@ class Pool:
                 if is_unused(lease.uses, self.device):
                     lease._idle = deque()  # first, or Ctrl-C during the call would put freed memory back
                     self._count(-lease.block.size)
-                    (driver.free_pinned if self.pinned else driver.free)(lease.address)
+                    self._free(lease.block)
                 del lease
 
     def close(self) -> None:
         """Blocks still leased stay valid. The device frees them some time after they come back."""
         self.closed = True
         self.trim(wait=True)
+
+    def _free(self, block: Block) -> None:
+        driver = self.device.driver
+        if driver is self.device.ledger.driver:  # otherwise the tap needs the size, and drops it
+            self._sizes.pop(block.address, None)
+        (driver.free_pinned if self.pinned else driver.free)(block.address)
 
     def _oldest(self, idle: deque[Block]) -> Lease | None:
         try:
@@ -145,6 +159,7 @@ class Pool:
             for pool in list(self.device.pools):
                 pool.trim(wait=True)
             address = allocate(size)
+        self._sizes[address] = size
         self._traffic.allocations += 1
         self._count(size)
         return Block(address, size, {}, host_array(address, (size,), BYTE) if self.pinned else None)

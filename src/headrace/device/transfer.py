@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from headrace.device import staging
+from headrace.check.observer import Work
+from headrace.check.spans import Span
+from headrace.check.watch import watch
+from headrace.device import declare, staging
 from headrace.device.memory import Memory, forget_finished, last_uses
-from headrace.device.pool import BYTE, Lease
+from headrace.device.pool import BYTE, Lease, pinned_lease
 from headrace.device.stream import Event, Stream
 from headrace.device.tensor import Tensor
 from headrace.errors import InputError
@@ -25,19 +28,13 @@ _UPLOAD_BLOCK = 32 << 20
 _DOWNLOADS_AHEAD = 3
 
 
-def pinned_lease(array: object) -> Lease | None:
-    base = array
-    while isinstance(base, np.ndarray):
-        base = base.base
-    owner = getattr(base, "owner", None)
-    return owner if isinstance(owner, Lease) and owner.pool.pinned else None
-
-
 def copy(target: Array | Tensor, source: Array | Tensor, given: Stream | None, device: Device) -> Event:
     _check(target, source, given)
     stream = given or device.own_stream
     if isinstance(target, Tensor) and isinstance(source, Tensor):
         route(source.device, target.device)  # its first-use test locks a stream of each device, so hold none yet
+    if watch.observers:
+        declare.taken_in([source, target])
     # Memory that is read waits for its writer; memory that is written waits for every use.
     read, written = _memory_of(source), _memory_of(target)
     before = [end.ready for end in (source, target) if isinstance(end, Tensor)]
@@ -58,6 +55,8 @@ def copy(target: Array | Tensor, source: Array | Tensor, given: Stream | None, d
             target.ready = done
     if on_host_later and given is None:
         stream.device.own.wait(done)
+        if watch.observers and not isinstance(target, Tensor):
+            declare.host_access("return of the array", reads=[target])
     return done
 
 
@@ -102,6 +101,8 @@ def _enqueue(target: Array | Tensor, source: Array | Tensor, stream: Stream) -> 
             return True
         if pinned_lease(source) is not None:
             device.own.wait(stream.record())  # the stream may still be writing what we are about to read
+            if watch.observers:
+                declare.host_access("staging copy", reads=[source])
         _upload(target.address, np.ascontiguousarray(source, target.dtype), stream)
     elif isinstance(source, Tensor):
         if _is_direct(target, device):
@@ -110,10 +111,14 @@ def _enqueue(target: Array | Tensor, source: Array | Tensor, stream: Stream) -> 
             return True
         landing = target if _is_plain(target) else np.empty(target.shape, source.dtype)
         _download(landing.ctypes.data, source, stream)
+        if watch.observers:
+            declare.host_access("copy", writes=[target])
         if landing is not target:
             target[...] = landing
     else:
         device.own.wait(stream.record())
+        if watch.observers:
+            declare.host_access("copy", reads=[source], writes=[target])
         target[...] = source
     return False
 
@@ -129,6 +134,8 @@ def _upload(target: int, source: Array, stream: Stream) -> None:
         staged = stream.device.own.pinned.take(size)
         staged.uses[stream] = None
         send = partial(_send, stream, target + start, staged.address)
+        if watch.observers:
+            watch.touch(Work("staging copy", declare.spans([source]), [Span(staged.address, size)]))
         staging.copy(staged.address, source.ctypes.data + start, size, staging.THREADS, send)
         staged.uses[stream] = stream.record()
 
@@ -155,6 +162,8 @@ def _download(target: int, source: Tensor, stream: Stream) -> None:
         for ahead, ahead_size in chunks[index + _DOWNLOADS_AHEAD :][:1]:
             coming.append(_fetch(source.address + ahead, ahead_size, stream))
         stream.device.own.wait(arrived)
+        if watch.observers:
+            watch.touch(Work("staging copy", [Span(staged.address, size)]))
         staging.copy(target + start, staged.address, size, staging.THREADS, None)
 
 

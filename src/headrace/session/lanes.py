@@ -6,6 +6,10 @@ from contextlib import suppress
 from itertools import count
 from operator import attrgetter
 
+from headrace.check.observer import Work
+from headrace.check.spans import Span, private_span
+from headrace.check.watch import watch
+from headrace.device import declare
 from headrace.device.graph import Graph
 from headrace.device.pool import Lease
 from headrace.device.stream import Event, Stream, no_capture
@@ -35,6 +39,7 @@ class Lane:
         self.buffers: list[Lease] = []
         self.inputs = self.outputs = self.nbytes = self.turn = 0
         self.binding: Callable[[], None] | None = None
+        self.working_memory = private_span()
 
     def move_to(self, stream: Stream) -> None:
         """Start a request on `stream`, after the lane's last one. The caller holds the lock, and then sets `last`."""
@@ -44,11 +49,19 @@ class Lane:
 
     def launch(self, stream: Stream) -> None:
         """One run from the inputs' buffer to the outputs': the graph, or until there is one the engine's call."""
-        if self.graph is not None:
+        if watch.observers:
+            inputs, outputs = (Span(buffer.address, buffer.block.size) for buffer in self.buffers)
+            work = Work("engine run" if self.graph is None else "replay", [inputs], [outputs, self.working_memory])
+            with declare.on_stream(stream, work):
+                self._call_engine(stream) if self.graph is None else self.graph.launch(stream)
+        elif self.graph is not None:
             self.graph.launch(stream)
         else:
-            assert self.binding is not None and stream is self.stream
-            self.binding()
+            self._call_engine(stream)
+
+    def _call_engine(self, stream: Stream) -> None:
+        assert self.binding is not None and stream is self.stream
+        self.binding()
 
     def retire(self) -> None:
         """Wait for the request in flight, then free everything. A request that has picked this lane picks again."""
@@ -59,6 +72,8 @@ class Lane:
         with suppress(HeadraceError):  # the request reports it
             (self.last or self.on.record()).synchronize()
         with no_capture, suppress(HeadraceError):
+            if watch.observers:
+                watch.touch(Work("retirement of a lane", writes=[self.working_memory]))
             graph, self.graph = self.graph, None
             if graph is not None:
                 graph.close()

@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from headrace.check.observer import Work
+from headrace.check.spans import Span
+from headrace.check.watch import watch
+from headrace.device import declare
 from headrace.device.memory import Memory, last_uses
-from headrace.device.pool import Pools
+from headrace.device.pool import Pools, pinned_lease
 from headrace.device.staging import THREADS, gather
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
-from headrace.device.transfer import pinned_lease
 from headrace.shapes.layout import Layout
 from headrace.shapes.padding import Fill, Rows, corner_copies, repeat_copies
 from headrace.shapes.specs import DType, Shape
@@ -52,6 +55,8 @@ class Packing:
         if not direct:
             return [self._stage(values, self.size, target, stream, pools)]
         held = []
+        if watch.observers:
+            declare.taken_in(values)
         if len(direct) < len(values):
             # This upload spans the places of smaller tensors, so it goes first.
             arrays = list(values)
@@ -71,7 +76,12 @@ class Packing:
             stream.device.driver.copy(target + offset, staged.address + offset, size, stream.handle)
             pools.traffic.uploads += 1
 
-        gather(staged.address, arrays, self._table, THREADS, send)
+        if watch.observers:
+            declare.poll_pinned(arrays)
+            with watch.on_host(Work("gathering of inputs", declare.spans(arrays), [Span(staged.address, size)], size)):
+                gather(staged.address, arrays, self._table, THREADS, send)
+        else:
+            gather(staged.address, arrays, self._table, THREADS, send)
         return staged
 
     def _copy_in(self, index: int, value: Any, target: int, stream: Stream, pools: Pools) -> Memory:

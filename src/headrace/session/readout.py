@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from headrace.check.observer import Work
+from headrace.check.spans import Span
+from headrace.check.watch import watch
 from headrace.device import staging
 from headrace.device.device import LEASE_FROM
 from headrace.device.host import host_array
@@ -141,6 +144,9 @@ class Flight:
     def arrays(self) -> Results:
         """The outputs wanted on the host. Call it once, after `done`."""
         readout, results = self._readout, {}
+        if watch.observers:
+            landed = zip(readout.parcels, self._landings, strict=True)
+            watch.touch(Work("reading of results", [Span(landing.address, parcel.size) for parcel, landing in landed]))
         for parcel, landing in zip(readout.parcels, self._landings, strict=True):
             for name, shape, dtype, offset in parcel.items:
                 if parcel is readout.small:

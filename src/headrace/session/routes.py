@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from headrace.check.observer import Work
+from headrace.check.spans import Span
+from headrace.check.watch import watch
+from headrace.device import declare
 from headrace.device.pool import Pools
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
@@ -74,7 +78,14 @@ def eager(
         held = [block, *packing.load(values, on_device, waits, block.address, stream, pools)]
         if mark:
             mark(stream)
-        results = instance.run(engine_inputs(traits, packing.tensors(block, stream), values), want.names)
+        inputs = engine_inputs(traits, packing.tensors(block, stream), values)
+        if watch.observers:
+            work = Work("engine run", [Span(block.address, packing.size)], [lane.working_memory])
+            with declare.on_stream(stream, work):
+                results = instance.run(inputs, want.names)
+                work.made = declare.spans(results)
+        else:
+            results = instance.run(inputs, want.names)
         if mark:
             mark(stream)
         places = {}

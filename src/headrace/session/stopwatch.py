@@ -24,7 +24,8 @@ class Stopwatch:
     """It times one request at a time, and never waits: events are read once they are done."""
 
     def __init__(self, device: Device) -> None:
-        self._driver, self._lock = device.driver, threading.Lock()
+        # Past the checker, so that a lucky look at these events does not stand in for a missing wait.
+        self._driver, self._lock = device.ledger.driver, threading.Lock()
         self._events: list[Handle] = []
         self._unread: tuple[Bucket, Timing, float] | None = None
 
