@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 
 import headrace as hr
+from tests.hip import standin
 from tests.libraries import gpu, jax, library  # noqa: F401
 from tests.watched import open_device
 
@@ -9,14 +12,32 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 
 
-def pytest_collection_modifyitems(items):
-    if "cuda:0" not in hr.devices():
+NEEDS_NO_ENGINE = [Path(__file__).with_name(folder) for folder in ("device", "hip")]
+
+
+def pytest_collection_modifyitems(config, items):
+    devices = hr.devices()
+    if "cuda:0" not in devices:
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+    unfit = {item for item in items if item.get_closest_marker("hip") and not ("hip:0" in devices and fits_hip(item))}
+    config.hook.pytest_deselected(items=list(unfit))
+    items[:] = [item for item in items if item not in unfit]
 
 
-@pytest.fixture(params=["late", "seeded", pytest.param("cuda", marks=pytest.mark.gpu)])
+def fits_hip(item):
+    """Most users of `device` run ONNX Runtime, which has no provider for HIP. Others opt in by a `hip` mark."""
+    if item.get_closest_marker("standin") and not standin.ACTIVE:
+        return False
+    marks = list(item.iter_markers("hip"))
+    return item.path.parent in NEEDS_NO_ENGINE or not all(mark.kwargs.get("by_fixture") for mark in marks)
+
+
+GPUS = [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("hip", marks=pytest.mark.hip(by_fixture=True))]
+
+
+@pytest.fixture(params=["late", "seeded", *GPUS])
 def device(request):
-    """Each schedule that exposes a missing wait, and the GPU."""
+    """Each schedule that exposes a missing wait, and each GPU."""
     return open_device(request.param)

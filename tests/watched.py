@@ -1,5 +1,6 @@
 """Devices for tests: their driver calls are counted, can be made to fail, and their streams can be held up."""
 
+import ctypes
 import threading
 import time
 from collections import Counter
@@ -9,8 +10,8 @@ from functools import cache
 import pytest
 
 import headrace as hr
+from headrace.drivers import open_driver, parse_name, rocm
 from headrace.drivers.cpu import CpuDriver
-from headrace.drivers.cuda import CudaDriver
 from headrace.drivers.schedule import Schedule
 
 # A failure to give something back cannot be retried, so it is not injected.
@@ -88,7 +89,9 @@ def cpu_devices(count=1, order="late", seed=0, capacity=None):
 
 def open_device(kind):
     """A device of its own, so that one test's pools and counts do not reach another."""
-    return hr.Device(Watched(CudaDriver(0))) if kind == "cuda" else cpu_devices(order=kind)[0]
+    if kind.startswith(("cuda", "hip")):
+        return hr.Device(Watched(open_driver(*parse_name(kind))))
+    return cpu_devices(order=kind)[0]
 
 
 @cache
@@ -101,10 +104,14 @@ def _spin_kernel():
 
 
 def delay(stream, seconds=0.05):
-    """Hold up the stream's later work. On a GPU this needs PyTorch."""
+    """Hold up the stream's later work. On an NVIDIA GPU this needs PyTorch."""
     driver = stream.device.driver
     if driver.is_host:
         driver.enqueue(lambda: time.sleep(seconds), stream.handle)
+        return
+    if driver.kind == "hip":
+        handle, microseconds = ctypes.c_void_p(stream.handle), ctypes.c_void_p(int(seconds * 1e6))
+        assert not rocm.load().library.hipLaunchHostFunc(handle, ctypes.CDLL(None).usleep, microseconds)
         return
     torch = _spin_kernel()
     with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):

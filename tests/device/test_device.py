@@ -101,14 +101,14 @@ def test_a_download_raises_its_producers_failure(size):
 
 
 def test_the_streams_of_other_libraries_are_borrowed_by_handle():
-    gpu = SimpleNamespace(driver=SimpleNamespace(is_host=False), spare_streams=[])
+    gpu = SimpleNamespace(driver=SimpleNamespace(is_host=False, default_streams=(1, 2)), spare_streams=[])
     streams = [
         7,
         SimpleNamespace(cuda_stream=7),
         SimpleNamespace(ptr=7),
         SimpleNamespace(__cuda_stream__=lambda: (0, 7)),
     ]
-    assert [as_stream(gpu, stream).handle for stream in [*streams, 0]] == [7, 7, 7, 7, 1]
+    assert [as_stream(gpu, stream).handle for stream in [*streams, 0, 1, 2]] == [7, 7, 7, 7, 1, 1, 2]
     assert not gpu.spare_streams
     for wrong in ("7", True, -1, object()):
         with pytest.raises(hr.InputError, match="is not a stream"):
@@ -238,7 +238,10 @@ print(tensor.numpy())
 """
 
 
-@pytest.mark.parametrize(("name", "reopened"), [("cpu", "3"), pytest.param("cuda", "spawn", marks=pytest.mark.gpu)])
-def test_fork_works_after_import_and_names_spawn_after_use(name, reopened):
+@pytest.mark.parametrize(
+    "name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("hip", marks=pytest.mark.hip)]
+)
+def test_fork_works_after_import_and_names_spawn_after_use(name):
+    reopened = "3" if name == "cpu" else "spawn"
     result = subprocess.run([sys.executable, "-c", FORK, name], capture_output=True, text=True)
     assert result.stdout.split() == ["1", *["spawn"] * 5, reopened, "2"], result.stderr

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 import headrace as hr
+from headrace.device.graph import DriverGraph
 from headrace.device.host import host_array
 from tests.watched import delay, open_device
 
 SIZE = 4096
 DATA = np.random.default_rng(0).integers(1, 255, SIZE, np.uint8)
+GPUS = [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("hip", marks=pytest.mark.hip)]
 
 
 class Rig:
@@ -21,7 +23,10 @@ class Rig:
     def __init__(self, kind):
         self.device = open_device(kind)
         self.driver, self.stream = self.device.driver, self.device.stream()
-        self.handle = self.stream.handle
+
+    @property
+    def handle(self):
+        return self.stream.handle
 
     def pinned(self, values=0):
         array = host_array(self.driver.allocate_pinned(SIZE), (SIZE,), DATA.dtype)
@@ -50,7 +55,7 @@ class Rig:
             self.driver.free(address)
 
 
-@pytest.fixture(params=["late", "seeded", "threads", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["late", "seeded", "threads", *GPUS])
 def rig(request):
     rig = Rig(request.param)
     yield rig
@@ -194,14 +199,14 @@ def test_a_failed_capture_runs_nothing_and_frees_the_stream(rig):
         raise KeyError("the engine's own")
 
     with pytest.raises(KeyError):
-        rig.driver.capture(record, rig.handle)
+        DriverGraph(record, rig.stream)
     assert (rig.read(block) == DATA).all()
 
 
 def test_a_wait_inside_a_capture_is_refused(rig):
     block = rig.block(DATA)
     with pytest.raises(hr.DeviceError):
-        rig.driver.capture(rig.stream.synchronize, rig.handle)
+        DriverGraph(rig.stream.synchronize, rig.stream)
     assert (rig.read(block) == DATA).all()
 
 
@@ -216,8 +221,7 @@ def test_a_graph_keeps_its_own_copy_of_an_uploaded_table(rig):
     rig.driver.destroy_graph(graph)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("rig", ["cuda"], indirect=True)
+@pytest.mark.parametrize("rig", GPUS, indirect=True)
 def test_a_graph_that_downloads_is_refused(rig):
     block, pinned = rig.block(), rig.pinned()
     with pytest.raises(hr.CaptureError, match="host memory"):

@@ -16,7 +16,7 @@ from headrace.shapes.specs import Array
 if TYPE_CHECKING:
     from headrace.device.device import Device
 
-_MANAGED_MEMORY = 13
+_CUDA_MEMORY, _CUDA_MANAGED_MEMORY = 2, 13
 
 
 def is_foreign(value: object) -> bool:
@@ -37,7 +37,8 @@ def take_in(value: Any, device: Device, stream: Stream | None) -> tuple[Array | 
     kind, index = map(int, value.__dlpack_device__())
     if kind in dlpack.HOST_DEVICES:
         return _host_view(dlpack.read(value, None)), None
-    if (kind, index) != device.driver.dlpack_device and (kind != _MANAGED_MEMORY or device.driver.is_host):
+    here = device.driver.dlpack_device
+    if (kind, index) != here and (kind, here[0]) != (_CUDA_MANAGED_MEMORY, _CUDA_MEMORY):
         raise InputError(f"the tensor is on GPU {index}, not on {device.name}; move it there first")
     consumer = stream or device.idle_stream()
     tensor = _tensor(dlpack.read(value, consumer.handle), device)

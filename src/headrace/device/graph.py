@@ -15,11 +15,18 @@ class Graph(Protocol):
 
 
 class DriverGraph:
-    """What `record` queues on the stream, captured by the driver."""
+    """What `record` queues on the stream, captured by the driver.
+
+    A failure can change `stream.handle`, so an engine reads that at each call. The old handle then refuses work.
+    """
 
     def __init__(self, record: Callable[[], object], stream: Stream) -> None:
         self._driver = stream.device.driver
-        self._handle = self._driver.capture(record, stream.handle)
+        try:
+            self._handle = self._driver.capture(record, stream.handle)
+        except BaseException:
+            stream.handle = self._driver.recover(stream.handle)
+            raise
 
     def launch(self, stream: Stream) -> None:
         self._driver.launch(self._handle, stream.handle)

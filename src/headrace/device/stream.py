@@ -10,7 +10,7 @@ from headrace.errors import InputError
 if TYPE_CHECKING:
     from headrace.device.device import Device
 
-LEGACY_STREAM = 1
+_LAST_SPECIAL_STREAM = 2
 
 no_capture = threading.RLock()
 """Held for a capture, and for whatever would spoil one because it touches every stream of a device."""
@@ -93,4 +93,9 @@ def as_stream(device: Device, stream: Any) -> Stream:
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if not isinstance(handle, int) or isinstance(handle, bool) or handle < 0:
         raise InputError(f"stream={stream!r} is not a stream; pass ours, PyTorch's, CuPy's or an integer handle")
-    return Stream(device, handle or LEGACY_STREAM, owner=stream)
+    if handle <= _LAST_SPECIAL_STREAM:
+        defaults = device.driver.default_streams
+        if handle and handle not in defaults:
+            raise InputError(f"stream={stream!r} names no stream on {device.name}; its default stream is {defaults[0]}")
+        handle = handle or defaults[0]
+    return Stream(device, handle, owner=stream)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.device import dlpack
 from headrace.device.memory import Memory
-from headrace.device.stream import LEGACY_STREAM, Event, as_stream
+from headrace.device.stream import Event, as_stream
 from headrace.shapes.specs import Array, DType, Shape, format_shape
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Tensor:
         if self.device.driver.is_host:
             self._wait()
         elif stream != -1:
-            as_stream(self.device, stream or LEGACY_STREAM).wait(self.ready)
+            as_stream(self.device, stream or 0).wait(self.ready)
         self.memory.uses[None] = None
         return dlpack.export(self.address, self.shape, self.dtype, self.__dlpack_device__(), self, max_version)
 

@@ -2,10 +2,13 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 
+from headrace.drivers import cuda, rocm
 from headrace.drivers.cpu import CpuDriver
-from headrace.drivers.cuda import CudaDriver, count_devices
+from headrace.drivers.hip import HipDriver
 from headrace.drivers.protocol import Driver
 from headrace.drivers.schedule import Schedule
 from headrace.errors import DeviceError, InputError
@@ -16,19 +19,25 @@ os.register_at_fork(after_in_child=_cpu_schedule.cache_clear)
 
 def devices() -> list[str]:
     """The names of the usable devices, best first."""
-    try:
-        gpus = count_devices()
-    except DeviceError:
-        gpus = 0
-    return [*(f"cuda:{index}" for index in range(gpus)), "cpu"]
+    return list(_usable())
+
+
+def _usable() -> Iterator[str]:
+    """One by one, so that "auto" starts no second vendor's runtime."""
+    for kind, vendor in (("cuda", cuda), ("hip", rocm)):
+        with suppress(DeviceError):
+            yield from (f"{kind}:{index}" for index in range(vendor.count_devices()))
+    yield "cpu"
 
 
 def parse_name(name: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(cpu|cuda)(?::(\d{1,3}))?", devices()[0] if name == "auto" else name.strip().lower())
+    match = re.fullmatch(r"(cpu|cuda|hip)(?::(\d{1,3}))?", next(_usable()) if name == "auto" else name.strip().lower())
     if match is None:
-        raise InputError(f"unknown device {name!r}; use 'auto', 'cpu', 'cuda' or 'cuda:N'")
+        raise InputError(f"unknown device {name!r}; use 'auto', 'cpu', 'cuda', 'cuda:N', 'hip' or 'hip:N'")
     return match[1], int(match[2] or 0)
 
 
 def open_driver(kind: str, index: int) -> Driver:
-    return CudaDriver(index) if kind == "cuda" else CpuDriver(index, _cpu_schedule())
+    if kind == "cpu":
+        return CpuDriver(index, _cpu_schedule())
+    return cuda.CudaDriver(index) if kind == "cuda" else HipDriver(index)

@@ -30,6 +30,7 @@ class CpuDriver:
     kind = "cpu"
     description = "CPU"
     dlpack_device = (1, 0)
+    default_streams: tuple[int, ...] = ()
     is_host = True
 
     def __init__(self, index: int, schedule: Schedule, capacity: int | None = None) -> None:
@@ -164,6 +165,9 @@ class CpuDriver:
         finally:
             del self._captures[stream]
         return graph
+
+    def recover(self, stream: int) -> int:
+        return stream
 
     def launch(self, graph: list[Work], stream: int) -> None:
         self.enqueue(lambda: [work() for work in graph], stream)

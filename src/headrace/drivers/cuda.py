@@ -28,6 +28,7 @@ def count_devices() -> int:
 
 class CudaDriver(GpuDriver):
     kind = "cuda"
+    default_streams: tuple[int, ...] = (1, 2)
 
     def __init__(self, index: int) -> None:
         count = count_devices()

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 # Both vendors give these the same numbers.
 _OUT_OF_MEMORY, _NOT_READY, _PEER_ALREADY_ENABLED, _CAPTURE_INVALIDATED = 2, 600, 704, 901
-_NON_BLOCKING, _DISABLE_TIMING, _PORTABLE = 1, 2, 1
+_NON_BLOCKING, _DISABLE_TIMING, PORTABLE, RELAXED = 1, 2, 1, 2
 _ON_DEVICE = (2, 3)  # plain and managed memory
 _SPIN_SECONDS = 0.005
 
@@ -59,7 +59,10 @@ class GpuDriver(ABC):
     kind: str
     description: str
     dlpack_device: tuple[int, int]
+    default_streams: tuple[int, ...]
     is_host = False
+    _own_faults: tuple[str, ...] = ("not permitted when stream is capturing",)
+    """Words in the error of work that spoiled its own capture."""
 
     def __init__(self, api: Runtime, index: int) -> None:
         self.index = index
@@ -91,7 +94,7 @@ class GpuDriver(ABC):
         self._call("Free", address)
 
     def allocate_pinned(self, size: int) -> int:
-        return int(self._call("HostAlloc", size, _PORTABLE))
+        return int(self._call("HostAlloc", size, PORTABLE))
 
     def free_pinned(self, address: int) -> None:
         self._call("FreeHost", address)
@@ -142,13 +145,17 @@ class GpuDriver(ABC):
 
     def synchronize(self, event: Handle) -> None:
         if threading.current_thread() is not threading.main_thread():
-            self._call("EventSynchronize", event)
+            self._block_on(event)
             return
         # Python handles Ctrl-C on the main thread, and only between calls.
         rest_after = time.perf_counter() + _SPIN_SECONDS
         while not self.query(event):
             if time.perf_counter() > rest_after:
                 time.sleep(5e-5)
+
+    def _block_on(self, event: Handle) -> None:
+        if status := self._api.EventSynchronize(event)[0]:
+            raise self._error("EventSynchronize", status)
 
     def elapsed(self, start: Handle, end: Handle) -> float:
         return float(self._call("EventElapsedTime", start, end)) / 1e3
@@ -185,7 +192,7 @@ class GpuDriver(ABC):
 
     def capture(self, record: Callable[[], object], stream: int) -> GpuGraph:
         # Relaxed mode leaves other threads free to allocate.
-        self._call("StreamBeginCapture", stream, self._api.StreamCaptureMode(2))
+        self._call("StreamBeginCapture", stream, self._api.StreamCaptureMode(RELAXED))
         failure: Exception | None = None
         try:
             record()
@@ -194,7 +201,7 @@ class GpuDriver(ABC):
         finally:
             status, recorded = self._api.StreamEndCapture(stream)
         if status:
-            is_own_fault = "not permitted when stream is capturing" in str(failure)
+            is_own_fault = any(words in str(failure) for words in self._own_faults)
             kind = CaptureInterruptedError if int(status) == _CAPTURE_INVALIDATED and not is_own_fault else CaptureError
             raise kind(str(self._error("StreamEndCapture", status))) from failure
         graph = GpuGraph()
@@ -210,6 +217,9 @@ class GpuDriver(ABC):
         finally:
             self._api.GraphDestroy(recorded)
         return graph
+
+    def recover(self, stream: int) -> int:
+        return stream
 
     def destroy_graph(self, graph: GpuGraph) -> None:
         if graph.executable is not None:

@@ -19,6 +19,8 @@ class Driver(Protocol):
     index: int
     description: str
     dlpack_device: tuple[int, int]
+    default_streams: tuple[int, ...]
+    """The numbers that DLPack gives other libraries' default streams here, the usual one first."""
     is_host: bool
     """Whether the device computes in ordinary memory, so that staging and graphs save nothing."""
 
@@ -78,6 +80,9 @@ class Driver(Protocol):
 
     def capture(self, record: Callable[[], object], stream: int) -> Handle:
         """Turn what `record` queues on the stream into a graph, without running it."""
+
+    def recover(self, stream: int) -> int:
+        """After a failed capture: the stream to go on with. It is a new one where the failure ruined the old."""
 
     def launch(self, graph: Handle, stream: int) -> None: ...
     def destroy_graph(self, graph: Handle) -> None: ...
