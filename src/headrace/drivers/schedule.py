@@ -15,6 +15,7 @@ _IDLE_SECONDS = 0.2
 
 @dataclass(eq=False)
 class Queue:
+    filled: threading.Condition
     steps: deque["Step"] = field(default_factory=deque)
     running: bool = False
     has_thread: bool = False
@@ -30,6 +31,8 @@ class Step:
     is_event: bool = False
     finished_at: float | None = None
     failure: Exception | None = None
+    finishing: threading.Condition | None = None
+    """Made for the first thread that waits. One condition for all would wake every stream's thread at each step."""
 
 
 class Schedule:
@@ -43,44 +46,51 @@ class Schedule:
         self.order = order
         self.queues: dict[int, Queue] = {}
         self._random = random.Random(seed)
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
         self._handles = itertools.count(3)  # 0 to 2 name default streams in DLPack
         self._busy: dict[Queue, None] = {}
 
     def open_queue(self) -> int:
         handle = next(self._handles)
-        self.queues[handle] = Queue()
+        self.queues[handle] = Queue(threading.Condition(self._lock))
         return handle
 
     def add(self, step: Step) -> Step:
         queue = step.queue
-        with self._changed:
+        with self._lock:
             if self.order == "threads" and not queue.has_thread:
                 threading.Thread(target=self._serve, args=(queue,), name="headrace-cpu-stream", daemon=True).start()
                 queue.has_thread = True
             queue.steps.append(step)
             self._busy[queue] = None
-            self._changed.notify_all()
+            queue.filled.notify()
             self._run_some()
         return step
 
     def last_steps(self) -> list[Step]:
-        with self._changed:
+        with self._lock:
             return [queue.steps[-1] for queue in self._busy]
 
     def finish(self, step: Step) -> None:
-        with self._changed:
+        with self._lock:
             while step.finished_at is None:
                 self._run_some()
                 if step.finished_at is not None:
                     break
+                if self.order == "threads":
+                    self._wait_for(step)
+                    continue
                 queue = step.queue
                 while (after := queue.steps[0].after) is not None and after.finished_at is None:
                     queue = after.queue
-                if self.order != "threads" and self._is_ready(queue):
+                if self._is_ready(queue):
                     self._run_next(queue)
                 else:
-                    self._changed.wait()
+                    self._wait_for(queue.steps[0])
+
+    def _wait_for(self, step: Step) -> None:
+        step.finishing = step.finishing or threading.Condition(self._lock)
+        step.finishing.wait()
 
     def _run_some(self) -> None:
         while self.order == "seeded" and self._random.random() < 0.4:
@@ -90,9 +100,11 @@ class Schedule:
             self._run_next(self._random.choice(ready))
 
     def _serve(self, queue: Queue) -> None:
-        with self._changed:
-            while self._changed.wait_for(lambda: self._is_ready(queue), _IDLE_SECONDS) or queue.steps:
-                if self._is_ready(queue):
+        with self._lock:
+            while queue.filled.wait_for(lambda: queue.steps, _IDLE_SECONDS):
+                if (after := queue.steps[0].after) is not None and after.finished_at is None:
+                    self._wait_for(after)
+                else:
                     self._run_next(queue)
             queue.has_thread = False
 
@@ -106,7 +118,7 @@ class Schedule:
     def _run_next(self, queue: Queue) -> None:
         step = queue.steps[0]
         queue.running = True
-        self._changed.release()
+        self._lock.release()
         try:
             if step.work is not None:
                 step.work()
@@ -114,7 +126,7 @@ class Schedule:
             queue.failure = queue.failure or error
         finally:
             step.work = step.after = None
-            self._changed.acquire()
+            self._lock.acquire()
             if step.is_event:
                 step.failure, queue.failure = queue.failure, None
             step.finished_at = time.perf_counter()
@@ -122,4 +134,5 @@ class Schedule:
             queue.running = False
             if not queue.steps:
                 del self._busy[queue]
-            self._changed.notify_all()
+            if step.finishing is not None:
+                step.finishing.notify_all()
