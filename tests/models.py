@@ -41,7 +41,9 @@ def plain(source, device=None):
     """ONNX Runtime's own run, as a function from a feed to its results."""
     on_gpu = device is not None and not device.driver.is_host
     providers = [("CUDAExecutionProvider", EXACT)] * on_gpu + ["CPUExecutionProvider"]
-    session = ort.InferenceSession(source, providers=providers)
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = ort.InferenceSession(source, options, providers)
     assert ("CUDAExecutionProvider" in session.get_providers()) == on_gpu
     names = [output.name for output in session.get_outputs()]
     return lambda feed: dict(zip(names, session.run(None, feed), strict=True))

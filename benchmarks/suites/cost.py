@@ -1,6 +1,5 @@
 """What Headrace costs where it cannot help: on the CPU, at rest, over a long life, at scale and on import."""
 
-import mmap
 import subprocess
 import sys
 import time
@@ -8,19 +7,18 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 
 import headrace as hr
 from benchmarks.agreement import FLOAT32, arrays, rounding, verify
+from benchmarks.footprint import MIB, footprint
 from benchmarks.machine import Machine
 from benchmarks.ort_peers import ort_run
 from benchmarks.results import Result, Row
 from benchmarks.timing import interleave, settle
 from benchmarks.workloads import Workload, adder, encoder, ocr, ranker, resnet
 
-MIB = 2**20
 MEMORY_LIMIT = 256 * MIB
 REQUESTS = 1_000_000
 INTERVALS = 10
@@ -56,12 +54,6 @@ def _idle(machine: Machine, result: Result) -> None:
         result.add("share of a core", 100 * (time.process_time() - cpu) / (time.perf_counter() - wall), "%", most=1)
 
 
-def _footprint(session: hr.Session) -> dict[str, float]:
-    stats = session.stats()
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-    return {"RSS": resident / MIB, "pinned": stats["pinned_bytes"] / MIB, "device": stats["device_bytes"] / MIB}
-
-
 def _memory(machine: Machine, result: Result) -> None:
     workload, rng = adder(2), np.random.default_rng(0)
     full = workload.feed(100, 100)
@@ -71,20 +63,22 @@ def _memory(machine: Machine, result: Result) -> None:
     ]
     plain = ort_run(workload.model, "cpu")
     history = result.details["MiB at each interval"] = []
+    peak = 0
     with hr.Session(workload.model, device=machine.device, memory_limit=MEMORY_LIMIT) as session:
         for _ in range(INTERVALS):
             verify("Headrace", session.run, plain, [feeds[i] for i in rng.integers(len(feeds), size=20)], FLOAT32)
             for index in rng.integers(len(feeds), size=REQUESTS // INTERVALS):
                 session.run(feeds[index])
-            history.append(_footprint(session))
+            history.append(footprint(session))
+            stats = session.stats()
+            peak = max(peak, stats["pinned_bytes"] + stats["device_bytes"])
         result.details["stats"] = session.stats()
 
     for kind in history[0]:
         result.notes.append(f"{kind} MiB at each tenth: " + " ".join(f"{sample[kind]:.0f}" for sample in history))
         growth = history[-1][kind] - history[INTERVALS // 2 - 1][kind]
         result.add(f"{kind} growth in the second half", growth, "MiB", most=FLAT)
-    peak = max(sample["pinned"] + sample["device"] for sample in history)
-    result.add("most pinned and device", peak, "MiB", most=MEMORY_LIMIT / MIB)
+    result.add("most held by the session", peak / MIB, "MiB", most=MEMORY_LIMIT / MIB)
 
 
 def _tenfold(small: Case, large: Case, machine: Machine, result: Result) -> None:

@@ -1,0 +1,15 @@
+"""The memory that a process holds."""
+
+import mmap
+from pathlib import Path
+
+import headrace as hr
+
+MIB = 2**20
+
+
+def footprint(session: hr.Session) -> dict[str, float]:
+    """In MiB. The device's is its driver's count, which includes the engine's and other processes' memory."""
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    pinned = session.stats()["pinned_bytes"] + session.device.stats()["pinned_bytes"]
+    return {"host": resident / MIB, "pinned": pinned / MIB, "device": session.device.driver.memory()[0] / MIB}

@@ -1,0 +1,48 @@
+"""Random programs with injected faults, each on a seeded schedule, against plain ONNX Runtime.
+
+To repeat one: `python -m tests.stateful.test_schedules SEED`. Threads of the library's own still interleave freely.
+"""
+
+import gc
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.stateful.world import World
+
+SEEDS, PARTS, STEPS = 1000, 8, 20
+
+
+def play(seed):
+    try:
+        world = World(seed)
+        for _ in range(STEPS):
+            world.step()
+        world.end()
+        for device in world.devices:
+            device.trim()
+            if device.driver.on_device or device.driver.pinned:
+                gc.collect()  # an error holds its request in a cycle
+                device.trim()
+            assert not device.driver.on_device and not device.driver.pinned, "memory was not given back"
+    except BaseException as error:
+        error.add_note(f"The seed is {seed}.")
+        raise
+    return {name: getattr(world, name) for name in ("faults", "excused", "checked", "replays")}
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_result_is_the_engines_own_whatever_the_order_and_the_faults(part):
+    totals = Counter()
+    gc.freeze()  # so that each collection is quick
+    try:
+        for seed in range(part, SEEDS, PARTS):
+            totals.update(play(seed))
+    finally:
+        gc.unfreeze()
+    assert len(+totals) == 4 and min(totals.values()) > SEEDS / PARTS / 4, totals
+
+
+if __name__ == "__main__":
+    print(play(int(sys.argv[1])))
