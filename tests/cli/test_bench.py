@@ -1,3 +1,4 @@
+import json
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -107,3 +108,11 @@ def test_contenders_take_turns():
     calls = []
     take_turns({name: lambda _, name=name: calls.append(name) for name in "ab"}, [None], 0, lambda _: None)
     assert "".join(calls) == "abababab"
+
+
+def test_trace_shows_ten_calls_of_each_contender_and_none_races(headrace, device_name):
+    assert ".json" in headrace.refusal(*BENCH, "--trace", "trace.txt")
+    with hr.check():
+        headrace.text(*BENCH, "--device", device_name, "--graphs", "--trace", "trace.json")
+    names = [event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]]
+    assert [names.count(name) for name in ("ONNX Runtime", "Headrace", "Floor", "replay")] == [10, 10, 10, 20]

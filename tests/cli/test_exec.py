@@ -94,3 +94,12 @@ def test_bad_arguments(headrace):
     assert "unknown device" in headrace.refusal("exec", "--device", "gpu", "gemm.onnx")
     code, _, err = execute("-m", "absent")
     assert (code, err.splitlines()[-1]) == (2, "headrace: No module named absent")
+
+
+def test_trace_covers_the_program_to_its_exit(headrace):
+    late = "import atexit, headrace as hr\natexit.register(hr.Device('cpu').upload, [1])\nraise SystemExit(7)"
+    Path("app.py").write_text(late)
+    assert "no folder" in headrace.refusal("exec", "--trace", "none/trace.json", "app.py")
+    done = subprocess.run([sys.executable, "-m", "headrace", "exec", "--trace", "trace.json", "app.py"])
+    assert done.returncode == 7
+    assert "upload" in {event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]}

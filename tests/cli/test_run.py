@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import zipfile
 from pathlib import Path
@@ -138,3 +139,11 @@ def test_a_write_that_fails_midway_leaves_the_old_file(headrace, monkeypatch):
     Path("out.npz").write_text("earlier")
     monkeypatch.setattr(files.npy, "write_array", fill_the_disk)
     assert "cannot write 'out.npz': No space left" in headrace.refusal(*RUN, code=1)
+
+
+def test_trace_writes_a_timeline_and_a_bad_one_is_refused_first(headrace, device_name):
+    np.savez("in.npz", x=X)
+    assert "no folder" in headrace.refusal(*RUN, "--trace", "none/trace.json")
+    headrace.text(*RUN, "--device", device_name, "--trace", "trace.json")
+    names = {event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]}
+    assert names >= ({"request"} if device_name == "cpu" else {"request", "upload", "engine run", "download"})

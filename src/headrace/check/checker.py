@@ -90,6 +90,11 @@ class Checker(Observer):
     def created(self, ledger: Ledger, stream: int) -> None:
         self._stream(ledger, stream, tick=0)
 
+    def replaced(self, ledger: Ledger, stream: int, successor: int) -> None:
+        with watch.lock:
+            state = self._stream(ledger, stream)
+            self._streams[ledger][successor] = state
+
     def recorded(self, ledger: Ledger, stream: int | None, event: Handle) -> None:
         with watch.lock:
             clock: Clock = {}

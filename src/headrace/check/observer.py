@@ -58,6 +58,9 @@ class Observer:
     def created(self, ledger: Ledger, stream: int) -> None:
         """A new stream, which therefore has no earlier work."""
 
+    def replaced(self, ledger: Ledger, stream: int, successor: int) -> None:
+        """The stream's order goes on under another handle."""
+
     def recorded(self, ledger: Ledger, stream: int | None, event: Handle) -> None:
         """None stands for every stream of the device."""
 

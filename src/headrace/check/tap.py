@@ -35,6 +35,9 @@ class Tap:
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._ledger.driver, name, value)
 
+    def __delattr__(self, name: str) -> None:
+        delattr(self._ledger.driver, name)
+
 
 class _Calls:
     """Each takes the driver's method of its name. Work is told before the call, and order only once it holds."""
@@ -135,6 +138,12 @@ class _Calls:
         reads, writes = [s for work in works for s in work.reads], [s for work in works for s in work.writes]
         self._graphs[id(graph)] = Work("graph launch", reads, [*writes, private_span()])
         return graph
+
+    def recover(self, call: Call, stream: int) -> int:
+        successor = self._ledger.add_stream(call(stream))
+        for observer in self._watch.observers:
+            observer.replaced(self._ledger, stream, successor)
+        return successor
 
     def launch(self, call: Call, graph: Handle, stream: int) -> None:
         work = self._graphs.setdefault(id(graph), Work("graph launch", writes=[private_span()]))

@@ -92,6 +92,7 @@ class Timeline(Observer):
         slices, events = list(self._slices), []
         processes: dict[Ledger | None, int] = {None: 1}
         rows: dict[tuple[int, tuple[int, str]], int] = {}
+        ends: dict[int, int] = {}
         for device, row, name, nbytes, link, start, seconds in slices:
             pid = processes.setdefault(device, len(processes) + 1)
             tid = rows.setdefault(
@@ -104,7 +105,11 @@ class Timeline(Observer):
                 "pid": pid,
                 "tid": tid,
             }
-            event |= {"ts": round((start - self._began) * 1e6, 3), "dur": round(max(0, seconds) * 1e6, 3)}
+            began, length = round((start - self._began) * 1e9), round(max(0, seconds) * 1e9)
+            if device:  # Perfetto drops a slice that rounding makes overlap the last
+                began = max(began, ends.get(tid, began))
+                ends[tid] = began + length + 2
+            event |= {"ts": began / 1e3, "dur": length / 1e3}
             event |= {"args": {"bytes": nbytes}} if nbytes else {}
             event |= {"bind_id": hex(link), "flow_in" if device else "flow_out": True} if link else {}
             events.append(event)

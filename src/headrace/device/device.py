@@ -84,9 +84,10 @@ class Device:
 
     def stream(self) -> Stream:
         try:
-            return Stream(self, self.usable().spare_streams.popleft())
+            handle = self.usable().spare_streams.popleft()
         except IndexError:
-            return Stream(self, self.ledger.add_stream(self.driver.create_stream()))
+            handle = self.driver.create_stream()
+        return Stream(self, self.ledger.add_stream(handle))
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Tensor:
         dims, kind = _checked(shape, dtype)
