@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-EXTRA ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
+NVIDIA := $(shell nvidia-smi -L 2>/dev/null | grep '^GPU')
+AMD := $(and $(wildcard /dev/kfd),$(wildcard $(or $(ROCM_PATH),/opt/rocm)/lib/libamdhip64.so))
+EXTRA ?= $(if $(NVIDIA),cuda,$(if $(AMD),rocm,cpu))
 READY := $(VENV)/ready-$(EXTRA)
 TORCH ?= torch==2.13.0
 
@@ -11,7 +13,7 @@ run: $(READY)
 	$(BIN)/python -m benchmarks latency --only ranker
 
 # GPU tests that run side by side would disturb each other's memory counts.
-test: $(VENV)/has-torch
+test: $(VENV)/has-torch $(VENV)/has-hip
 	$(BIN)/python -m pytest $(if $(filter cpu,$(EXTRA)),-n auto --maxprocesses 4)
 
 check: $(READY)
@@ -38,3 +40,9 @@ $(READY): pyproject.toml setup.py src/headrace/device/_staging.c
 $(VENV)/has-torch: $(READY)
 	$(BIN)/python -m pip install --quiet "$(TORCH)"
 	touch $@
+
+# AMD's HIP runtime, for tests/hip/standin.py. Without it those tests skip, or fail if STANDIN_REQUIRED is set.
+$(VENV)/has-hip: $(READY)
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))/rocm -c conda-forge hip-runtime-amd=6.3.3 rocr-runtime=6.3.3 \
+		&& $(BIN)/python -m pip install --quiet "rocm-bindings-hip>=10,<11" && touch $@ \
+		|| { echo "AMD's HIP runtime could not be installed. Its tests need micromamba on x86-64 Linux."; test -z "$$STANDIN_REQUIRED"; }

@@ -76,4 +76,4 @@ def test_a_git_url_with_only_the_declared_build_requirements(source, tmp_path):
 def test_importing_loads_no_engine_and_no_gpu_library():
     code = "import sys, headrace; headrace.Device('cpu').upload(1); print(*sys.modules)"
     loaded = {name.partition(".")[0] for name in run(sys.executable, "-c", code).stdout.split()}
-    assert "headrace" in loaded and not loaded & {"onnxruntime", "onnx", "torch", "cuda"}
+    assert "headrace" in loaded and not loaded & {"onnxruntime", "onnx", "torch", "cuda", "rocm"}

@@ -2,12 +2,15 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import headrace as hr
-from headrace.cli import doctor
+from headrace.cli import doctor, driver_checks
+from headrace.drivers import VENDORS
 from headrace.engines.ort import probe
+from tests.watched import cpu_devices
 
 
 def test_a_sound_installation(headrace, device_name):
@@ -41,18 +44,67 @@ def test_it_runs_when_nothing_can_be_imported(error):
     assert "Traceback" not in done.stderr
 
 
-def test_a_missing_gpu_is_a_problem_only_where_one_is_expected(headrace, monkeypatch):
+@pytest.fixture
+def no_gpus(monkeypatch):
     def no_gpu():
-        raise hr.DeviceError("no usable NVIDIA GPU")
+        raise hr.DeviceError("no usable GPU")
 
-    monkeypatch.setattr(doctor, "count_devices", no_gpu)
+    for vendor in VENDORS.values():
+        monkeypatch.setattr(vendor, "count_devices", no_gpu)
     monkeypatch.setattr(doctor, "NVIDIA_DRIVER", Path("nvidiactl"))
+    monkeypatch.setattr(doctor, "AMD_DRIVER", Path("kfd"))
+
+
+def test_a_missing_gpu_is_a_problem_only_where_one_is_expected(headrace, no_gpus):
     assert headrace.json("doctor")["checks"]["devices"]["status"] == "note"
     code, out, _ = headrace("doctor", "--device", "cuda")
     assert code == 1
     assert "on cpu: copy within CPU memory" in out
     Path("nvidiactl").touch()
     assert headrace("doctor")[0] == 1
+
+
+@pytest.mark.parametrize(("has_extra", "device"), [(False, "auto"), (True, "auto"), (False, "hip")])
+def test_amds_driver_alone_is_no_problem(headrace, no_gpus, monkeypatch, has_extra, device):
+    Path("kfd").touch()
+    packages = [SimpleNamespace(name="rocm_bindings_hip", version="10")] * has_extra
+    monkeypatch.setattr(doctor.metadata, "distributions", lambda: packages)
+    code, out, _ = headrace("doctor", "--device", device, "--json")
+    assert code == (has_extra or device == "hip")
+    assert "`rocm` extra" in json.loads(out)["checks"]["devices"]["fix"]
+
+
+@pytest.mark.hip
+@pytest.mark.standin
+def test_an_amd_gpu_is_found_and_its_driver_tested_without_an_engine(headrace, monkeypatch):
+    def no_library():
+        raise hr.DeviceError("MIGraphX is not installed")
+
+    monkeypatch.setattr("headrace.engines.migraphx.library.describe", no_library)
+    code, out, _ = headrace("doctor", "--json")
+    checks = json.loads(out)["checks"]
+    assert (code, [name for name, check in checks.items() if check["status"] != "ok"]) == (1, ["migraphx"])
+    assert {"copies", "ordering", "graphs"} <= set(checks) and "self-test" not in checks
+    assert list(checks["devices"]["facts"]) == ["hip:0", "hip:1"]
+    assert checks["hip"]["facts"]["version"].startswith("6.3.") and checks["peers"]["detail"] == "to hip:1: direct"
+
+
+@pytest.mark.parametrize(
+    ("check", "broken"),
+    [
+        ("copies", "fill"),
+        ("copies", "copy_rows"),
+        ("ordering", "wait_event"),
+        ("ordering", "record_all"),
+        ("graphs", "launch"),
+    ],
+)
+def test_a_driver_check_notices_a_call_that_does_nothing(check, broken):
+    (device,), run = cpu_devices(), getattr(driver_checks, check)
+    run(device)
+    setattr(device.driver.inner, broken, lambda *_: None)
+    with pytest.raises(hr.DeviceError, match="bytes wrong"):
+        run(device)
 
 
 def test_an_old_engine(headrace, monkeypatch):

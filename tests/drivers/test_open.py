@@ -7,23 +7,29 @@ import headrace as hr
 from headrace.drivers import parse_name
 from headrace.drivers.cuda import CudaDriver
 from headrace.drivers.gpu import Runtime
+from headrace.drivers.hip import HipDriver
 
 
-@pytest.mark.parametrize(("name", "parsed"), [("cpu", ("cpu", 0)), (" CUDA:1 ", ("cuda", 1)), ("cuda", ("cuda", 0))])
+@pytest.mark.parametrize(
+    ("name", "parsed"), [("cpu", ("cpu", 0)), (" CUDA:1 ", ("cuda", 1)), ("cuda", ("cuda", 0)), ("hip:2", ("hip", 2))]
+)
 def test_names(name, parsed):
     assert parse_name(name) == parsed
 
 
 @pytest.mark.parametrize("name", ["", "gpu", "cuda:", "cuda:-1", "cuda:0:0"])
 def test_an_unknown_name_lists_the_choices(name):
-    with pytest.raises(hr.InputError, match="cuda:N"):
+    with pytest.raises(hr.InputError, match=r"cuda:N.*hip:N"):
         parse_name(name)
 
 
 def test_missing_bindings_are_named_and_auto_takes_the_cpu(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.setitem(sys.modules, "rocm.bindings", None)
     with pytest.raises(hr.DeviceError, match="cuda-bindings is not installed"):
         CudaDriver(0)
+    with pytest.raises(hr.DeviceError, match=r"rocm-bindings-hip is not installed.*`rocm` extra"):
+        HipDriver(0)
     assert hr.devices() == ["cpu"] and parse_name("auto") == ("cpu", 0)
 
 

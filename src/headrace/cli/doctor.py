@@ -11,21 +11,26 @@ from typing import Any, Literal
 
 import numpy as np
 
-from headrace.cli import flags
+from headrace.cli import driver_checks, flags
 from headrace.cli.terminal import show, table, working
 from headrace.cli.timing import take_turns
 from headrace.device import staging
 from headrace.device.device import Device, copy
-from headrace.drivers import parse_name
-from headrace.drivers.cuda import count_devices
+from headrace.drivers import VENDORS, parse_name, rocm
 from headrace.errors import HeadraceError
 from headrace.session.session import Session
 from headrace.shapes.compare import agree
 from headrace.shapes.specs import Array, format_bytes
 
-NVIDIA_DRIVER = Path("/dev/nvidiactl")
+NVIDIA_DRIVER, AMD_DRIVER = Path("/dev/nvidiactl"), Path("/dev/kfd")
+_EXTRAS = {"cuda": "cuda", "hip": "rocm"}
+_GPU_FIXES = {
+    "cuda": "for a GPU, install NVIDIA's driver 580 or later and Headrace's `cuda` extra",
+    "hip": "for an AMD GPU, install ROCm 6 or later and Headrace's `rocm` extra",
+}
+_REPORT = "send us the output of `headrace doctor --json`"
 _ENGINE_PACKAGES = {f"onnxruntime{flavour}" for flavour in ("", "-gpu", "-rocm", "-migraphx", "-openvino", "-training")}
-_GPU_PACKAGES = r"cuda-bindings|nvidia-(cuda-runtime|cuda-nvrtc|cublas|cudnn|cufft|curand)(-cu\d+)?"
+_GPU_PACKAGES = r"rocm-bindings-hip|cuda-bindings|nvidia-(cuda-runtime|cuda-nvrtc|cublas|cudnn|cufft|curand)(-cu\d+)?"
 _OLDEST_ENGINE = (1, 30)
 _COPY_BYTES = 64 << 20
 _TF32_SLACK = 100
@@ -42,23 +47,26 @@ class Finding:
 def doctor(device: flags.DeviceName = "auto", as_json: flags.Json = False) -> int:
     """Check this installation, and say how to fix it.
 
-    The exit code is 1 if there is a problem. Having no GPU is one only if the machine has NVIDIA's driver or
-    --device asks for one.
+    The exit code is 1 if there is a problem. Having no GPU is one only if the machine has NVIDIA's driver, or
+    AMD's and the `rocm` extra, or if --device asks for one. On an AMD GPU the driver is tested too; please send us
+    that output, whatever it says.
 
     \b
     Examples:
       headrace doctor
       headrace doctor --device cuda:1 --json
+      headrace doctor --device hip --json
     """
     kind = device if device == "auto" else parse_name(device)[0]
-    wants_gpu = kind == "cuda" or (kind == "auto" and NVIDIA_DRIVER.exists())
     with working("Checking the installation"):
         packages = {name.lower().replace("_", "-"): d.version for d in metadata.distributions() if (name := d.name)}
-        gpus = _attempt(_gpus, "for a GPU, install NVIDIA's driver 580 or later and Headrace's `cuda` extra", wants_gpu)
+        vendor, gpus = _find_gpus(kind, "rocm-bindings-hip" in packages)
         has_gpu = gpus.status == "ok" and kind != "cpu"
         engines = sorted(_ENGINE_PACKAGES.intersection(packages))
         reinstall = f"pip uninstall -y {' '.join(engines)}, then " * bool(engines)
-        reinstall += f"install Headrace with its `{'cuda' if wants_gpu or has_gpu else 'cpu'}` extra"
+        reinstall += (
+            f"install Headrace with its `{_EXTRAS[vendor] if has_gpu or gpus.status == 'problem' else 'cpu'}` extra"
+        )
         findings = {
             "libraries": _libraries(packages),
             "native module": _native_module(),
@@ -66,13 +74,18 @@ def doctor(device: flags.DeviceName = "auto", as_json: flags.Json = False) -> in
             "onnxruntime": _attempt(partial(_engine, engines, reinstall), reinstall),
         }
         if findings["onnxruntime"].facts:
-            findings["providers"] = _attempt(partial(_providers, has_gpu, reinstall), reinstall)
+            findings["providers"] = _attempt(partial(_providers, has_gpu and vendor == "cuda", reinstall), reinstall)
     target = device if has_gpu or kind == "cpu" else "cpu"
+    if has_gpu and vendor == "hip":
+        with working("Testing the driver"):
+            findings |= _amd(target)
     with working("Measuring copies", 1):
         findings["bandwidth"] = _attempt(partial(_bandwidth, target), "choose a --device from those listed above")
-    if "providers" in findings:
+    if "providers" in findings and ("migraphx" not in findings or findings["migraphx"].status == "ok"):
         with working("Running the self-test"):
-            findings["self-test"] = _attempt(partial(_self_test, target), reinstall)
+            findings["self-test"] = _attempt(
+                partial(_self_test, target), _REPORT if "migraphx" in findings else reinstall
+            )
     problems = sum(finding.status == "problem" for finding in findings.values())
     rows: list[tuple[str, str, str]] = []
     for name, finding in findings.items():
@@ -103,12 +116,46 @@ def _native_module() -> Finding:
     return Finding("ok", f"loaded; threads for a large copy: {staging.THREADS}", facts={"threads": staging.THREADS})
 
 
-def _gpus() -> Finding:
+def _find_gpus(kind: str, has_amd_bindings: bool) -> tuple[str, Finding]:
+    """The vendor whose GPUs were found, or else the one whose were most to be expected."""
+    if kind in VENDORS:
+        return kind, _attempt(partial(_gpus, kind), _GPU_FIXES[kind])
+    # Many laptops have AMD's driver for their display alone.
+    expected = {"cuda": NVIDIA_DRIVER.exists(), "hip": AMD_DRIVER.exists() and has_amd_bindings}
+    found = {}
+    for vendor in VENDORS:
+        found[vendor] = _attempt(partial(_gpus, vendor), _GPU_FIXES[vendor], kind == "auto" and expected[vendor])
+        if found[vendor].status == "ok":
+            return vendor, found[vendor]
+    vendor = "hip" if AMD_DRIVER.exists() and not expected["cuda"] else "cuda"
+    return vendor, found[vendor]
+
+
+def _gpus(vendor: str) -> Finding:
     gpus = {}
-    for index in range(count_devices()):
-        gpu = Device(f"cuda:{index}")
+    for index in range(VENDORS[vendor].count_devices()):
+        gpu = Device(f"{vendor}:{index}")
         gpus[gpu.name] = f"{gpu.description}, {format_bytes(gpu.driver.memory()[1])}"
     return Finding("ok", "; ".join([*(f"{name} ({about})" for name, about in gpus.items()), "cpu"]), facts=gpus)
+
+
+def _amd(name: str) -> dict[str, Finding]:
+    runtime = rocm.load()
+    facts = {"version": runtime.version, "path": runtime.path, "system": platform.platform()}
+    findings = {"hip": Finding("ok", "{version} at {path}, on {system}".format(**facts), facts=facts)}
+    for check in driver_checks.CHECKS:
+        findings[check.__name__] = _attempt(partial(_driver_check, check, name), _REPORT)
+    return findings | {"migraphx": _attempt(_migraphx, "install ROCm's `migraphx` package")}
+
+
+def _driver_check(check: Callable[[Device], str], name: str) -> Finding:
+    return Finding("ok", check(Device(name)))
+
+
+def _migraphx() -> Finding:
+    from headrace.engines.migraphx.library import describe
+
+    return Finding("ok", describe())
 
 
 def _engine(packages: list[str], fix: str) -> Finding:
@@ -164,6 +211,9 @@ def _self_test(name: str) -> Finding:
         if not agrees:
             raise HeadraceError(f"a small model gave other results on {session.device.name} than ONNX Runtime's own")
         if session.stats()["replays"] < len(feeds):
-            raise HeadraceError(f"a small model was not replayed. {session.explain()}")
+            unreplayed = f"a small model was not replayed. {session.explain()}"
+            if session.device.driver.kind != "hip":  # some versions of MIGraphX cannot be captured
+                raise HeadraceError(unreplayed)
+            return Finding("note", " ".join(f"with the right results, {unreplayed}".split()), _REPORT)
     detail = f"on {session.device.name}: a small model was padded, captured and replayed, with the right results"
     return Finding("ok", detail, facts={"device": session.device.name})

@@ -25,7 +25,7 @@ class DriverGraph:
         try:
             self._handle = self._driver.capture(record, stream.handle)
         except BaseException:
-            stream.handle = self._driver.recover(stream.handle)
+            stream.handle = stream.device.ledger.add_stream(self._driver.recover(stream.handle))
             raise
 
     def launch(self, stream: Stream) -> None:

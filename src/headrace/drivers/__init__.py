@@ -13,6 +13,7 @@ from headrace.drivers.protocol import Driver
 from headrace.drivers.schedule import Schedule
 from headrace.errors import DeviceError, InputError
 
+VENDORS = {"cuda": cuda, "hip": rocm}
 _cpu_schedule = cache(Schedule)
 os.register_at_fork(after_in_child=_cpu_schedule.cache_clear)
 
@@ -24,7 +25,7 @@ def devices() -> list[str]:
 
 def _usable() -> Iterator[str]:
     """One by one, so that "auto" starts no second vendor's runtime."""
-    for kind, vendor in (("cuda", cuda), ("hip", rocm)):
+    for kind, vendor in VENDORS.items():
         with suppress(DeviceError):
             yield from (f"{kind}:{index}" for index in range(vendor.count_devices()))
     yield "cpu"

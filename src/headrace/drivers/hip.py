@@ -22,7 +22,7 @@ class Stretch:
     is_done: bool = False
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class HipEvent:
     """HIP looks at an event's stream whenever it is asked about the event.
 
