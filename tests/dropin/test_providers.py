@@ -12,12 +12,12 @@ from headrace.dropin import choice
 from headrace.dropin.twin import open_twin
 from headrace.engines.ort import settings
 from headrace.engines.ort.inherited import Inherited
-from headrace.engines.ort.settings import CPU, CUDA, TENSORRT
+from headrace.engines.ort.settings import CPU, CUDA, MIGRAPHX, TENSORRT
 from tests.models import DEPTHWISE, EXACT, GEMM, assert_same, floats, plain
 from tests.watched import open_device
 
 NO_WISHES = choice.Wishes(None, {})
-SECOND_GPU = SimpleNamespace(driver=SimpleNamespace(is_host=False, index=1))
+SECOND_GPU = SimpleNamespace(driver=SimpleNamespace(kind="cuda", is_host=False, index=1))
 CACHED = {"trt_engine_cache_enable": "True"}
 
 
@@ -112,3 +112,35 @@ def test_a_clients_own_graph_or_stream_leaves_our_graphs_intact(own):
         assert_same({"y": ours.run(None, feed)[0]}, expected)
     assert ours.stats()["replays"] == 3 and own in theirs.explain()
     del binding, theirs  # before its stream
+
+
+def test_an_amd_gpu_override_names_migraphx_and_is_checked():
+    amd = SimpleNamespace(driver=SimpleNamespace(kind="hip", is_host=False, index=1))
+    named = choice.named_providers([(MIGRAPHX, {"migraphx_fp16_enable": 1}), CUDA], None)
+    assert choice.replacement(named, None, amd) == {MIGRAPHX: {"migraphx_fp16_enable": "1", "device_id": "1"}, CPU: {}}
+    with pytest.raises(hr.DeviceError, match="could not load it; install MIGraphX"):
+        choice.require_device(ort.InferenceSession(GEMM, providers=[CPU]), amd)
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+@pytest.mark.parametrize("fault", ["absent", "skipped", "raises"])
+def test_a_provider_that_fell_back_to_the_cpu_is_noticed(monkeypatch, caplog, fault):
+    whole = ort.capi.onnxruntime_inference_collection.InferenceSession
+    create = whole._create_inference_session
+
+    def failing(self, providers, *rest):
+        if MIGRAPHX in providers:
+            self._fallback_providers = [CPU]
+            raise RuntimeError("libmigraphx_c.so.3: cannot open shared object file")
+        create(self, providers, *rest)
+
+    if fault != "absent":
+        monkeypatch.setattr(ort, "get_available_providers", lambda: [MIGRAPHX, CPU])
+    if fault == "raises":
+        monkeypatch.setattr(whole, "_create_inference_session", failing)
+    session, feed = hr.InferenceSession(GEMM, providers=[MIGRAPHX, CPU]), {"x": floats(2, 4)}
+    assert_same({"y": session.run(None, feed)[0]}, plain(GEMM)(feed))
+    words = f"has no {MIGRAPHX}" if fault == "absent" else f"{MIGRAPHX} failed"
+    assert all("fell back to the CPU" in text and words in text for text in (caplog.text, session.explain()))
+    session.set_providers([CPU])
+    assert "fell back" not in session.explain()

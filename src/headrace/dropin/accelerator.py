@@ -31,10 +31,10 @@ class Accelerator:
         self.opener = opener
         self._list()
 
-    def decline(self, reason: str) -> None:
+    def decline(self, reason: str, level: int = logging.INFO) -> None:
         self.step_aside(reason)
         self._list()
-        log.info("%s is left to ONNX Runtime: %s.", self.label, reason)
+        log.log(level, "%s is left to ONNX Runtime: %s.", self.label, reason)
 
     def _list(self) -> None:
         if self not in list(_recent):

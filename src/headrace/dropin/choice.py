@@ -1,6 +1,6 @@
 """Which providers a client's session gets, and whether a Headrace session can stand beside it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ import onnxruntime as ort
 from headrace.device.device import Device
 from headrace.drivers import devices
 from headrace.engines.ort.inherited import is_on
-from headrace.engines.ort.settings import CPU, CUDA, TENSORRT, load_cuda
+from headrace.engines.ort.settings import CPU, CUDA, MIGRAPHX, TENSORRT, load_cuda, require_cuda, require_migraphx
 from headrace.errors import InputError
 from headrace.session.options import check_options
 
@@ -48,9 +48,32 @@ def check_wishes(device: str | Device | None = None, **keywords: Any) -> Wishes:
         raise InputError(f"there is no keyword {unknown[0]!r}; use device, {', '.join(_KEYWORDS)}")
     check_options(**_KEYWORDS | keywords)  # type: ignore[arg-type]
     opened = None if device is None else Device(device)
-    if opened is not None and not opened.driver.is_host:
+    if _provider(opened) == CUDA:
         load_cuda()
+    elif _provider(opened) == MIGRAPHX:
+        require_migraphx(ort.get_available_providers())
     return Wishes(opened, keywords)
+
+
+def _provider(device: Device | None) -> str:
+    return CPU if device is None else {"cpu": CPU, "cuda": CUDA, "hip": MIGRAPHX}[device.driver.kind]
+
+
+def require_device(session: Any, device: Device | None) -> None:
+    if _provider(device) == CUDA:
+        require_cuda(session)
+    elif _provider(device) == MIGRAPHX:
+        require_migraphx(session.get_providers())
+
+
+def fallback(active: Sequence[str], asked: Iterable[str]) -> str | None:
+    """Why a session is on the CPU, if that is not the first of the providers that were `asked` for."""
+    first = next(iter(asked), CPU)
+    if active[0] != CPU or first == CPU:
+        return None
+    if first not in ort.get_available_providers():
+        return f"it fell back to the CPU, because this onnxruntime has no {first}; install a build that does"
+    return f"it fell back to the CPU, because {first} failed; check that its libraries are installed and load"
 
 
 def named_providers(providers: Any, provider_options: Any) -> Providers | None:
@@ -73,14 +96,15 @@ def replacement(named: Providers, options: Any, device: Device | None) -> Provid
     """The providers to use instead of the client's, if any."""
     if device is None:
         has_chosen = named or (isinstance(options, ort.SessionOptions) and options.has_providers())
-        if has_chosen or CUDA not in ort.get_available_providers() or devices() == ["cpu"]:
+        if has_chosen or CUDA not in ort.get_available_providers() or "cuda:0" not in devices():
             return None
         load_cuda()
         return {CUDA: {}, CPU: {}}
     if device.driver.is_host:
         return {CPU: named.get(CPU, {})}
-    cuda = {key: value for key, value in named.get(CUDA, {}).items() if key != "device_id"}
-    return {CUDA: cuda | ({"device_id": str(device.driver.index)} if device.driver.index else {}), CPU: {}}
+    gpu = _provider(device)
+    kept = {key: value for key, value in named.get(gpu, {}).items() if key != "device_id"}
+    return {gpu: kept | ({"device_id": str(device.driver.index)} if device.driver.index else {}), CPU: {}}
 
 
 def obstacle(active: Sequence[str], named: Providers, options: Any, wishes: Wishes) -> str | None:

@@ -1,9 +1,10 @@
 """The subclass. It is a whole ONNX Runtime session, and a Headrace session beside it serves what it can of `run`."""
 
+import logging
 import os
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -19,7 +20,7 @@ from headrace.dropin.accelerator import Accelerator, log
 from headrace.dropin.twin import open_twin
 from headrace.engines.onnx.model import stamp
 from headrace.engines.ort.inherited import Inherited
-from headrace.engines.ort.settings import CUDA, TENSORRT, require_cuda
+from headrace.engines.ort.settings import CUDA, MIGRAPHX, TENSORRT
 from headrace.errors import InputError
 from headrace.session.runner import Feed
 from headrace.session.session import Session
@@ -38,6 +39,8 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
 
     _wishes: choice.Wishes | None = choice.Wishes(None, {})
     """None makes this a plain session."""
+    _asked: Sequence[str] = ()
+    """The providers of a try that failed, after which ONNX Runtime tries again with others."""
 
     def __init__(
         self,
@@ -66,14 +69,16 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
         if (replaced := choice.replacement(named, self._sess_options, wishes.device)) is not None:
             named, providers, provider_options = replaced, list(replaced.items()), None
         model = str(Path(os.fsdecode(self._model_path)).absolute()) if self._model_path else self._model_bytes
-        on_gpu = CUDA in named or TENSORRT in named
+        on_gpu = not named.keys().isdisjoint((CUDA, TENSORRT, MIGRAPHX))
+        self._asked = self._asked or list(named)
         loaded, loaded_ns = stamp(model) if on_gpu or wishes.keywords else None, time.time_ns()
         with no_capture if on_gpu else nullcontext():  # creating the provider waits for the whole device
             super()._create_inference_session(providers, provider_options, disabled_optimizers)
-        if wishes.device is not None and not wishes.device.driver.is_host:
-            require_cuda(self)
-        active = OrtSession.get_providers(self)
-        if disabled_optimizers or self._read_config_from_model:
+        choice.require_device(self, wishes.device)
+        active, asked, self._asked = OrtSession.get_providers(self), self._asked, ()
+        if (fallback := choice.fallback(active, asked)) is not None:
+            accelerator.decline(fallback, logging.WARNING)
+        elif disabled_optimizers or self._read_config_from_model:
             accelerator.decline("the program disables optimizers or reads its options from the model")
         elif (obstacle := choice.obstacle(active, named, self._sess_options, wishes)) is not None:
             accelerator.decline(obstacle)

@@ -25,7 +25,7 @@ def open_twin(
     if tensorrt is not None:  # it has one instance, and perhaps a precision or a compiled graph that the CPU lacks
         keywords |= {"buckets": None, "lanes": 1, "cold": "device"}
     options = {**carried(cuda), "inherited": replace(inherited, tensorrt=tensorrt)}
-    session = Session(model, device, options=options, **keywords)
+    session = Session(model, device, engine="onnxruntime", options=options, **keywords)
     traits = session._router.traits
     if traits.plain_reason is not None or traits.is_random:
         session.close()

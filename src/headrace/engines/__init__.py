@@ -12,7 +12,6 @@ from headrace.engines.protocol import Engine
 from headrace.errors import DeviceError, InputError
 
 _NAMES = ("auto", "onnxruntime", "migraphx", "torch")
-_EXTRAS = {"cpu": "cpu", "cuda": "cuda", "hip": "rocm"}
 
 
 def open_engine(
@@ -36,7 +35,17 @@ def open_engine(
         return TorchEngine(model, device, pools, options, example, instances=instances)
     if example is not None:
         raise InputError("example= is for PyTorch models; an ONNX model declares its own inputs, so leave it out")
-    with _needing(_EXTRAS[device.driver.kind]):
+    on_amd = device.driver.kind == "hip"
+    if name == "migraphx" or (name == "auto" and (on_amd or "target" in options)):
+        from headrace.engines.migraphx.engine import MigraphxEngine
+
+        return MigraphxEngine(model, device, pools, options)
+    if on_amd:
+        raise DeviceError(
+            f"engine='onnxruntime' cannot run on {device.name}: its MIGraphX provider takes no stream of ours; "
+            "use engine='migraphx', or device='cpu'"
+        )
+    with _needing(device.driver.kind):
         from headrace.engines.ort.engine import OrtEngine
     return OrtEngine(model, device, pools, options, instances=instances)
 

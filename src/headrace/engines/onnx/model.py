@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from headrace.errors import InputError, ModelError
+from headrace.errors import EngineError, InputError, ModelError
 from headrace.shapes.specs import DType, Spec
 
 DTYPES: dict[int, DType] = {
@@ -25,14 +25,17 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @dataclass(frozen=True)
 class Source:
-    """A model as ONNX Runtime takes it, and what to call it in an error."""
+    """A model as an engine takes it, and what to call it in an error."""
 
     content: str | bytes
     label: str
     weight_files: frozenset[str] = frozenset()
+    stamps: tuple[tuple[str, object], ...] = ()
+    """Of each of its files, when it was read."""
 
-    def stamps(self) -> list[object]:
-        return [stamp(content) for content in (self.content, *self.weight_files)]
+    def require_unchanged(self, *, weights_only: bool = False) -> None:
+        if any(stamp(path) != then for path, then in self.stamps if not weights_only or path in self.weight_files):
+            raise EngineError(f"{self.label} has changed since it was loaded")
 
 
 def stamp(content: str | bytes) -> object:
@@ -69,7 +72,8 @@ def read(model: object) -> tuple[Source, onnx.ModelProto]:
             fix = "put it beside the model" if folder else "load the model by its path"
             raise ModelError(f"{source.label} keeps weights in {name!r}, which is missing; {fix}")
         files.add(str(folder / name))
-    return replace(source, weight_files=frozenset(files)), proto
+    stamps = tuple((path, stamp(path)) for path in (source.content, *files) if isinstance(path, str))
+    return replace(source, weight_files=frozenset(files), stamps=stamps), proto
 
 
 def _parse(data: bytes, label: str) -> onnx.ModelProto:
@@ -101,6 +105,10 @@ def signature(graph: onnx.GraphProto) -> tuple[tuple[Spec, ...], tuple[Spec, ...
         tuple(_spec(v, v.name not in defaults and not v.type.HasField("optional_type")) for v in graph.input),
         tuple(_spec(value, True) for value in graph.output),
     )
+
+
+def plain_reason(specs: Iterable[Spec]) -> str | None:
+    return next((f"{spec.name!r} is not a tensor of ordinary numbers" for spec in specs if spec.dtype is None), None)
 
 
 def _spec(value: onnx.ValueInfoProto, required: bool) -> Spec:

@@ -1,6 +1,6 @@
 """What in a graph rules out a replay, which repeats the kernels of one run with their sizes and decisions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 import onnx
 
@@ -27,45 +27,62 @@ _SIZE_INPUTS = {
 """The inputs whose values decide an operator's output shape."""
 
 
-def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     for graph in graphs(model.graph):
         yield from graph.node
     for function in model.functions:
         yield from function.node
 
 
-def _draws_numbers(node: onnx.NodeProto) -> bool:
+def draws_numbers(node: onnx.NodeProto) -> bool:
     return node.op_type in _RANDOM or any(node.input[_DROPOUT.get(node.op_type, len(node.input)) :][:1])
 
 
 def is_random(model: onnx.ModelProto) -> bool:
-    return any(map(_draws_numbers, _nodes(model)))
+    return any(map(draws_numbers, nodes(model)))
 
 
 def has_convolution(model: onnx.ModelProto) -> bool:
-    return any(node.op_type in _CONVOLUTIONS for node in _nodes(model))
+    return any(node.op_type in _CONVOLUTIONS for node in nodes(model))
 
 
 def consumed_names(model: onnx.ModelProto) -> set[str]:
-    return {name for node in _nodes(model) for name in node.input}
+    return {name for node in nodes(model) for name in node.input}
+
+
+def label(node: onnx.NodeProto) -> str:
+    return f"{node.op_type} {node.name!r}" if node.name else node.op_type
+
+
+def on_data(graph: onnx.GraphProto, outer: Set[str] = frozenset()) -> Iterator[tuple[onnx.NodeProto, set[str]]]:
+    """Each node, also of the graphs within, with those of its inputs that the values of a request decide."""
+    from_data = {*outer, *(value.name for value in graph.input)} - {tensor.name for tensor in graph.initializer}
+    for node in graph.node:
+        varying = from_data.intersection(node.input)
+        yield node, varying
+        inner = [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
+        for each in inner:
+            yield from on_data(each, from_data)
+        if inner or (varying and node.op_type not in ("Shape", "Size")):
+            from_data.update(filter(None, node.output))
+
+
+def is_sized_by_data(node: onnx.NodeProto, varying: set[str]) -> bool:
+    sizes = [node.input[index] for index in _SIZE_INPUTS.get(node.op_type, ()) if index < len(node.input)]
+    return node.op_type in _SIZED_BY_DATA or not varying.isdisjoint(sizes)
 
 
 def capture_obstacle(model: onnx.ModelProto) -> str | None:
     """Give this the graph as the engine runs it, with functions inlined and its copies to the host in place."""
-    from_data = {value.name for value in model.graph.input} - {tensor.name for tensor in model.graph.initializer}
-    for node in model.graph.node:
-        operator = f"{node.op_type} {node.name!r}" if node.name else node.op_type
+    for node, varying in on_data(model.graph):
         if node.op_type in _CONTROL_FLOW:
-            return f"{operator} decides at run time what to run"
-        if _draws_numbers(node):
-            return f"{operator} draws random numbers"
+            return f"{label(node)} decides at run time what to run"
+        if draws_numbers(node):
+            return f"{label(node)} draws random numbers"
         if node.domain not in _KNOWN_DOMAINS:
-            return f"{operator} is a custom operator"
-        sizes = [node.input[index] for index in _SIZE_INPUTS.get(node.op_type, ()) if index < len(node.input)]
-        if node.op_type in _SIZED_BY_DATA or from_data.intersection(sizes):
-            return f"the output shape of {operator} depends on values"
-        if node.op_type not in ("Shape", "Size") and from_data.intersection(node.input):
-            from_data.update(filter(None, node.output))
+            return f"{label(node)} is a custom operator"
+        if is_sized_by_data(node, varying):
+            return f"the output shape of {label(node)} depends on values"
     if any(node.op_type in ("MemcpyFromHost", "MemcpyToHost") for node in model.graph.node):
         return "some of its operators run on the CPU"
     return None

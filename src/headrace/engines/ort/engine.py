@@ -5,14 +5,9 @@ own. Creating one holds the GIL; they are made from the graph as the first sessi
 weights, which keeps them quick to make and small.
 """
 
-import os
-import shutil
-import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any
 
 import onnx
@@ -22,16 +17,17 @@ from headrace.device.device import Device, copy
 from headrace.device.pool import Pools
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
+from headrace.engines.folder import PrivateFolder
 from headrace.engines.onnx import screen
 from headrace.engines.onnx.axes import shares_statistics, trace_axes
-from headrace.engines.onnx.model import DTYPES, read, signature, weight_bytes
+from headrace.engines.onnx.model import DTYPES, plain_reason, read, signature, weight_bytes
 from headrace.engines.ort import anchor
 from headrace.engines.ort.instance import OrtInstance, our_errors, run_on_host, translate
+from headrace.engines.ort.on_cpu import OnCpu
 from headrace.engines.ort.settings import Settings
 from headrace.engines.protocol import Instance, Traits
 from headrace.errors import ClosedError, EngineError, HeadraceError, ModelError
 from headrace.shapes.layout import Layout
-from headrace.shapes.specs import Spec
 
 _COMPILED = "TensorRT is not known to be safe to capture"
 
@@ -42,20 +38,16 @@ class OrtEngine:
     ) -> None:
         self._source, proto = read(model)
         self._device, self._pools, self._settings = device, pools, Settings(options)
-        self._stamps = self._source.stamps()
         if self._settings.inherited is not None:
             self._settings.inherited.check(proto)
         self._is_compiled = self._settings.tensorrt is not None  # such a graph cannot be saved for more instances
-        self._folder = mkdtemp(prefix="headrace-") if instances and not self._is_compiled else None
-        self._remove_folder = weakref.finalize(self, _remove, self._folder, os.getpid())
+        self._folder = PrivateFolder() if instances and not self._is_compiled else None
         self._weights: dict[str, Any] | None = None
-        self._cpu_session: Any = None
-        self._creating = threading.Lock()
         stream = device.stream()
         self._session = self._first_session(proto, stream)
         self.traits = self._read_traits(proto)
         self._always_waits = self.traits.capture_obstacle is not None
-        self._bfloat16 = {s.name for s in (*self.traits.inputs, *self.traits.outputs) if str(s.dtype) == "bfloat16"}
+        self._cpu = OnCpu(self._source, self._settings, (*self.traits.inputs, *self.traits.outputs))
         self.shared: Instance = OrtInstance(self._session, stream, self._always_waits)
 
     def _first_session(self, proto: onnx.ModelProto, stream: Stream) -> Any:
@@ -84,7 +76,7 @@ class OrtEngine:
     @property
     def _optimised(self) -> Path:
         assert self._folder is not None
-        return Path(self._folder, "model.onnx")
+        return self._folder.path / "model.onnx"
 
     def _prepare_optimised(self) -> onnx.ModelProto:
         """Exporters leave stale sizes on outputs. A plain run ignores them, but a bound one is refused."""
@@ -102,7 +94,7 @@ class OrtEngine:
         inferred = {output.name: by_name.get(output.type) for output in self._session.get_outputs()}
         outputs = tuple(replace(spec, dtype=inferred[spec.name]) for spec in outputs)
         copies = 1 if self._folder is None else 2  # the first session's, and the one that the others share
-        traits = Traits(inputs, outputs, copies * weight_bytes(proto), plain_reason=_plain_reason(inputs, outputs))
+        traits = Traits(inputs, outputs, copies * weight_bytes(proto), plain_reason=plain_reason((*inputs, *outputs)))
         if traits.plain_reason is not None:
             return traits
         running = proto if self._folder is None else self._prepare_optimised()
@@ -129,22 +121,10 @@ class OrtEngine:
     def run(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
         if (session := self._session) is None:
             raise ClosedError("the session is closed")
-        return run_on_host(session, feed, outputs, self._bfloat16)
+        return run_on_host(session, feed, outputs, self._cpu.bfloat16)
 
     def run_on_cpu(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
-        if self._device.driver.is_host:
-            return self.run(feed, outputs)
-        with self._creating, our_errors():
-            if self._session is None:
-                raise ClosedError("the session is closed")
-            if self._cpu_session is None:
-                if self._source.stamps() != self._stamps:
-                    raise EngineError(f"{self._source.label} has changed since it was loaded")
-                options = self._settings.session_options()
-                options.add_session_config_entry("session.force_spinning_stop", "1")  # staging needs those cores
-                self._cpu_session = self._settings.create(self._source.content, options, None)
-            session = self._cpu_session
-        return run_on_host(session, feed, outputs, self._bfloat16)
+        return (self.run if self._device.driver.is_host else self._cpu.run)(feed, outputs)
 
     def share_weights(self) -> None:
         if self._weights is not None:
@@ -177,24 +157,13 @@ class OrtEngine:
         return OrtInstance(session, stream, self._always_waits)
 
     def close(self) -> None:
-        with self._creating:
-            self._session = self._cpu_session = self._weights = None
-            del self.shared
-        self._remove_folder()
-
-
-def _remove(folder: str | None, process: int) -> None:
-    if folder is not None and os.getpid() == process:  # a forked child must leave it to the parent
-        shutil.rmtree(folder, ignore_errors=True)
+        self._cpu.close()
+        self._session = self._weights = None
+        del self.shared
+        if self._folder is not None:
+            self._folder.remove()
 
 
 def _on_host(values: Sequence[Any], memories: Sequence[Any]) -> set[str]:
     pairs = zip(values, memories, strict=True)
     return {value.name for value, memory in pairs if memory is None or memory.name != "Cuda"}
-
-
-def _plain_reason(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> str | None:
-    for spec in (*inputs, *outputs):
-        if spec.dtype is None:
-            return f"{spec.name!r} is not a tensor of ordinary numbers"
-    return None

@@ -1,6 +1,6 @@
 """Creating ONNX Runtime sessions from a user's `options`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,6 +11,7 @@ from headrace.engines.ort.inherited import Inherited
 from headrace.errors import DeviceError, InputError
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+MIGRAPHX = "MIGraphXExecutionProvider"
 _OURS = {"device_id", "user_compute_stream", "has_user_compute_stream", "enable_cuda_graph", "optimized_model_filepath"}
 _OURS |= {"gpu_external_alloc", "gpu_external_free", "gpu_external_empty_cache", "do_copy_in_default_stream"}
 _FATAL_ONLY = 4  # its errors reach the caller as exceptions
@@ -31,6 +32,15 @@ def require_cuda(session: Any) -> None:
         raise DeviceError(
             "ONNX Runtime could not load its CUDA provider, which needs cuBLAS, cuRAND and cuFFT of CUDA 13 and "
             "cuDNN 9; install Headrace with its `cuda` extra, or pass device='cpu'"
+        )
+
+
+def require_migraphx(providers: Sequence[str]) -> None:
+    """Without MIGraphX's libraries, ONNX Runtime goes on with the CPU."""
+    if MIGRAPHX not in providers:
+        raise DeviceError(
+            f"onnxruntime {ort.__version__} has no MIGraphX provider, or could not load it; install MIGraphX and "
+            "onnxruntime-migraphx in place of onnxruntime, or use headrace.Session, which needs only MIGraphX"
         )
 
 

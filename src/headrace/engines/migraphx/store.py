@@ -1,0 +1,126 @@
+"""Programs, compiled once for each set of shapes and then loaded from .mxr files."""
+
+import hashlib
+import logging
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+from uuid import uuid4
+from weakref import WeakValueDictionary
+
+from headrace.device.device import Device
+from headrace.device.stream import no_capture
+from headrace.engines.folder import PrivateFolder
+from headrace.engines.migraphx.hardware import identity, with_current
+from headrace.engines.migraphx.library import Library, Owned
+from headrace.engines.migraphx.model import Model, Shapes, file_digest
+from headrace.engines.migraphx.program import Program
+from headrace.engines.migraphx.settings import Settings
+from headrace.errors import EngineError
+
+T = TypeVar("T")
+MOST_PRIVATE_BYTES = 4 << 30
+log = logging.getLogger("headrace")
+
+
+class Store:
+    """A file's name is its key and then its checksum: MIGraphX would load a program with damaged weights."""
+
+    def __init__(self, library: Library, model: Model, settings: Settings, device: Device) -> None:
+        self._library, self._model, self._settings, self._driver = library, model, settings, device.driver
+        self._hardware = identity(device.driver)
+        self._private = PrivateFolder()
+        self._folders = [folder for folder in (settings.mxr_dir, self._private.path) if folder is not None]
+        self._making: WeakValueDictionary[Shapes, threading.Lock] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def program(self, shapes: Shapes) -> Program:
+        """A new one each time, since a program has one scratch area."""
+        with self._lock:
+            making = self._making.setdefault(shapes, threading.Lock())
+        with making:
+            key = self._key(shapes)
+            if (handle := self._load(key)) is None:
+                handle = self._on_device(lambda: self._compile(shapes))
+                self._save(handle, key)
+        return Program(self._library, handle, dict(shapes), self._model.outputs)
+
+    def _key(self, shapes: Shapes) -> str:
+        library, settings = self._library, self._settings
+        environment = sorted(i for i in os.environ.items() if i[0].startswith("MIGRAPHX_") and i[0] != "MIGRAPHX_PATH")
+        options = settings.target, settings.fp16, settings.bf16, settings.exhaustive_tune, environment
+        parts = self._model.digest, shapes, options, self._hardware, library.version, library.build
+        return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+    def _on_device(self, make: Callable[[], T]) -> T:
+        """MIGraphX waits for the whole device, which fails during a capture. Only a second try holds those off."""
+        try:
+            return with_current(self._driver, make)
+        except EngineError:
+            with no_capture:
+                return with_current(self._driver, make)
+
+    def _compile(self, shapes: Shapes) -> Owned:
+        library, settings = self._library, self._settings
+        program = self._model.parse(shapes)
+        if settings.fp16 or settings.bf16:
+            library.call("quantize_fp16" if settings.fp16 else "quantize_bf16", program)
+        options = library.create("compile_options")
+        library.call("compile_options_set_offload_copy", options, False)
+        library.call("compile_options_set_fast_math", options, False)  # it would also narrow 64-bit types
+        library.call("compile_options_set_exhaustive_tune_flag", options, settings.exhaustive_tune)
+        library.call("program_compile", program, library.create("target", settings.target.encode()), options)
+        return program
+
+    def _load(self, key: str) -> Owned | None:
+        for path in [path for folder in self._folders for path in folder.glob(f"{key}-*.mxr")]:
+            try:
+                if path.name == _name(key, path):
+                    with suppress(OSError):
+                        os.utime(path)
+                    return self._on_device(partial(self._read, path))
+            except (OSError, EngineError) as error:
+                log.debug("A saved program did not load: %s", str(error))
+            log.warning("%r is damaged, so its program is compiled again.", str(path))
+            with suppress(OSError):
+                path.unlink()
+        return None
+
+    def _read(self, path: Path) -> Owned:
+        return self._library.own("program", "load", os.fsencode(path), self._library.create("file_options"))
+
+    def _write(self, program: Owned, path: Path) -> None:
+        self._library.call("save", program, os.fsencode(path), self._library.create("file_options"))
+
+    def _save(self, program: Owned, key: str) -> None:
+        for folder in self._folders:
+            unfinished = folder / f"{uuid4().hex}.part"
+            try:
+                if folder is self._settings.mxr_dir:
+                    folder.mkdir(parents=True, exist_ok=True)
+                self._on_device(partial(self._write, program, unfinished))
+                unfinished.replace(folder / _name(key, unfinished))
+                break
+            except (OSError, EngineError) as error:
+                log.warning("A compiled program could not be saved in %r: %s", str(folder), str(error))
+                with suppress(OSError):
+                    unfinished.unlink()
+        self._trim()
+
+    def _trim(self) -> None:
+        """Every file holds the weights."""
+        with suppress(OSError):  # another thread is at it
+            files = sorted(self._private.path.glob("*.mxr"), key=lambda path: path.stat().st_mtime_ns)
+            while len(files) > 1 and sum(path.stat().st_size for path in files) > MOST_PRIVATE_BYTES:
+                files.pop(0).unlink()
+
+    def close(self) -> None:
+        self._private.remove()
+
+
+def _name(key: str, path: Path) -> str:
+    return f"{key}-{file_digest(path)[:32]}.mxr"

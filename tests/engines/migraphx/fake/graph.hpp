@@ -1,0 +1,204 @@
+// A small ONNX reader and evaluator. Arithmetic is float32 only; other types can only pass through.
+#pragma once
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <fstream>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+using Sizes = std::vector<size_t>;
+constexpr size_t most_axes = 6;
+
+struct migraphx_shape {
+    int onnx_type;
+    size_t rank, lengths[most_axes], strides[most_axes];
+};
+
+namespace {
+
+using Shape = migraphx_shape;
+enum Op { Add, Mul, Relu, MatMul, ReduceSum, Identity, Transpose, Expand, Input, Constant };
+const char* const operators[] = {"Add", "Mul", "Relu", "MatMul", "ReduceSum", "Identity", "Transpose", "Expand"};
+
+void require(bool holds, const std::string& complaint) {
+    if (!holds) throw std::runtime_error(complaint);
+}
+
+// As in MIGraphX, a scalar has length 1 and stride 0.
+Shape standard(int onnx_type, const Sizes& lengths) {
+    Shape shape{onnx_type, std::max<size_t>(1, lengths.size()), {1}, {0}};
+    for (size_t axis = lengths.size(), stride = 1; axis-- > 0; stride *= lengths[axis]) {
+        shape.lengths[axis] = lengths[axis];
+        shape.strides[axis] = stride;
+    }
+    return shape;
+}
+
+Sizes lengths_of(const Shape& shape) { return {shape.lengths, shape.lengths + shape.rank}; }
+
+size_t elements(const Shape& shape) {
+    size_t count = 1;
+    for (size_t length : lengths_of(shape)) count *= length;
+    return count;
+}
+
+size_t offset(const Shape& shape, size_t element) {
+    size_t at = 0;
+    for (size_t axis = shape.rank; axis-- > 0; element /= shape.lengths[axis])
+        at += element % shape.lengths[axis] * shape.strides[axis];
+    return at;
+}
+
+size_t bytes(const Shape& shape) {
+    const size_t by_onnx_type[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8, 0, 0, 2};
+    return elements(shape) ? (offset(shape, elements(shape) - 1) + 1) * by_onnx_type[shape.onnx_type] : 0;
+}
+
+Shape broadcast(const Shape& shape, const Sizes& lengths) {
+    Shape wide = standard(shape.onnx_type, lengths);
+    for (size_t back = 1; back <= wide.rank; back++) {
+        bool repeats = back > shape.rank || shape.lengths[shape.rank - back] == 1;
+        require(repeats || shape.lengths[shape.rank - back] == wide.lengths[wide.rank - back], "Shapes do not match");
+        wide.strides[wide.rank - back] = repeats ? 0 : shape.strides[shape.rank - back];
+    }
+    return wide;
+}
+
+// A protobuf message, by field number.
+struct Message {
+    std::map<int, std::vector<std::string>> texts;
+    std::map<int, Sizes> numbers;
+
+    explicit Message(const std::string& data) {
+        size_t at = 0;
+        auto varint = [&] {
+            size_t value = 0;
+            for (int shift = 0;; shift += 7) {
+                value |= size_t(data.at(at) & 127) << shift;
+                if (!(data[at++] & 128)) return value;
+            }
+        };
+        while (at < data.size()) {
+            size_t tag = varint(), number = varint();
+            if (tag % 8 == 0) {
+                numbers[tag / 8].push_back(number);
+            } else {
+                texts[tag / 8].push_back(data.substr(at, number));
+                at += number;
+            }
+        }
+    }
+    const std::string& text(int field) { return texts[field].at(0); }
+    Message part(int field) { return Message(text(field)); }
+};
+
+// Plain data, so that saving is writing its bytes.
+struct Value {
+    Op op;
+    Shape shape;
+    int left = -1, right = -1;
+    int owner = -1;  // the value whose memory holds this one
+    size_t constant_at = 0;
+    char parameter[64] = "";
+};
+
+struct Graph {
+    std::vector<Value> values;
+    std::vector<int> outputs;
+    std::string constants;
+
+    int add(Value value) {
+        if (value.owner < 0) value.owner = values.size();
+        values.push_back(value);
+        return values.size() - 1;
+    }
+
+    int add_constant(Message tensor, const std::string& folder) {
+        Value value{Constant, standard(tensor.numbers[2].at(0), tensor.numbers[1])};
+        std::string data(bytes(value.shape), 0);
+        if (auto& external = tensor.texts[13]; !external.empty()) {  // as MIGraphX, by position and not by key
+            std::ifstream file(folder + "/" + Message(external[0]).text(2));
+            file.seekg(external.size() > 1 ? std::stoull(Message(external[1]).text(2)) : 0);
+            require(bool(file.read(data.data(), data.size())), "Failure reading external data");
+        } else {
+            data = tensor.text(9);
+        }
+        value.constant_at = constants.size();
+        constants += data + std::string(-data.size() % 8, 0);
+        return add(value);
+    }
+
+    int add_node(const std::string& type, int left, int right) {
+        auto found = std::find(std::begin(operators), std::end(operators), type);
+        require(found != std::end(operators), "Unknown operator: " + type);
+        Shape a = values[left].shape, b = values[right].shape;
+        Value value{Op(found - operators), a, left, right};
+        if (value.op >= Identity) value.owner = values[left].owner;
+        if (value.op == Transpose) {
+            std::reverse(value.shape.lengths, value.shape.lengths + a.rank);
+            std::reverse(value.shape.strides, value.shape.strides + a.rank);
+        } else if (value.op == Expand) {
+            auto* lengths = reinterpret_cast<const size_t*>(&constants[values[right].constant_at]);
+            value.shape = broadcast(a, {lengths, lengths + elements(b)});
+        } else if (value.op == MatMul) {
+            require(a.rank == 2 && b.rank == 2 && a.lengths[1] == b.lengths[0], "Shapes do not match");
+            value.shape = standard(a.onnx_type, {a.lengths[0], b.lengths[1]});
+        } else if (value.op != Identity) {
+            broadcast(b, lengths_of(a));
+            value.shape = standard(a.onnx_type, value.op == ReduceSum ? Sizes{} : lengths_of(a));
+        }
+        return add(value);
+    }
+
+    void parse(const std::string& model, const std::map<std::string, Sizes>& shapes, const std::string& folder) {
+        Message graph = Message(model).part(7);
+        std::map<std::string, int> named;
+        for (auto& tensor : graph.texts[5]) named[Message(tensor).text(8)] = add_constant(Message(tensor), folder);
+        for (auto& text : graph.texts[11]) {
+            Message input(text);
+            std::string name = input.text(1);
+            if (named.count(name)) continue;  // an input with a default becomes a constant
+            int type = input.part(2).part(1).numbers[1].at(0);
+            Value value{Input, standard(type, shapes.count(name) ? shapes.at(name) : Sizes{})};
+            name.copy(value.parameter, sizeof value.parameter - 1);
+            named[name] = add(value);
+        }
+        for (auto& text : graph.texts[1]) {
+            Message node(text);
+            named[node.text(2)] = add_node(node.text(4), named.at(node.text(1)), named.at(node.texts[1].back()));
+        }
+        for (auto& output : graph.texts[12]) outputs.push_back(named.at(Message(output).text(1)));
+    }
+
+    // Sums add to what an output parameter holds, as a reduction with atomics does. `kept_bits` rounds each result.
+    void evaluate(const std::vector<char*>& memory, uint32_t kept_bits) const {
+        for (const Value& value : values) {
+            if (value.op >= Identity) continue;
+            const Value &left = values[value.left], &right = values[value.right];
+            auto* out = reinterpret_cast<float*>(memory[value.owner]);
+            auto* a = reinterpret_cast<float*>(memory[left.owner]);
+            auto* b = reinterpret_cast<float*>(memory[right.owner]);
+            if (!*value.parameter) std::memset(out, 0, bytes(value.shape));
+            Shape wide = value.op <= Mul ? broadcast(right.shape, lengths_of(value.shape)) : right.shape;
+            for (size_t i = 0, count = elements(value.shape); i < count; i++) {
+                if (value.op == Add) out[i] = a[offset(left.shape, i)] + b[offset(wide, i)];
+                if (value.op == Mul) out[i] = a[offset(left.shape, i)] * b[offset(wide, i)];
+                if (value.op == Relu) out[i] = std::max(0.0f, a[offset(left.shape, i)]);
+                if (value.op == ReduceSum)
+                    for (size_t k = 0; k < elements(left.shape); k++) out[i] += a[offset(left.shape, k)];
+                if (value.op == MatMul)
+                    for (size_t k = 0, inner = wide.lengths[0], columns = wide.lengths[1]; k < inner; k++)
+                        out[i] += a[offset(left.shape, i / columns * inner + k)] * b[offset(wide, k * columns + i % columns)];
+                uint32_t bits;
+                std::memcpy(&bits, &out[i], 4);
+                bits &= kept_bits;
+                std::memcpy(&out[i], &bits, 4);
+            }
+        }
+    }
+};
+
+}  // namespace

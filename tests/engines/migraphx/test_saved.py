@@ -1,0 +1,115 @@
+"""Programs as .mxr files."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+
+import headrace as hr
+from headrace.engines.migraphx import store
+from tests.engines.migraphx.cases import DENSE, DENSE_GRAPH, WEIGHTS, on_standin, rows
+from tests.models import assert_same, model, plain
+
+on_cpu = pytest.mark.parametrize("device", ["late"], indirect=True)
+
+
+@pytest.fixture
+def compiles(start, fake, tmp_path):
+    """Whether a new session has to compile, given what earlier ones saved."""
+
+    def compiles(source=DENSE, count=2, **options):
+        before = len(fake.deeds("compile"))
+        with start(source, {"mxr_dir": tmp_path / "saved"} | options) as session:
+            assert_same(session.run(rows(count)), plain(source)(rows(count)), 0.02)
+        return len(fake.deeds("compile")) > before
+
+    return compiles
+
+
+def external(path, weights):
+    proto = onnx.load_from_string(model(DENSE_GRAPH, b=np.ones(3, np.float32), w=weights))
+    path.with_name("weights").unlink(missing_ok=True)
+    onnx.save(proto, path, save_as_external_data=True, location="weights", size_threshold=0)
+    for tensor in proto.graph.initializer:  # any order is valid
+        tensor.external_data.reverse()
+    path.write_bytes(proto.SerializeToString())
+    return str(path)
+
+
+def test_a_saved_program_serves_only_the_same_model_shapes_and_options(compiles, monkeypatch):
+    other = model(DENSE_GRAPH, w=-WEIGHTS, b=np.ones(3, np.float32))
+    changes = [{}, {"source": other}, {"count": 3}, {"fp16": True}, {"bf16": True}, {"exhaustive_tune": True}]
+    assert all(compiles(**change) for change in changes)
+    assert not any(compiles(**change) for change in changes)
+    monkeypatch.setenv("MIGRAPHX_DISABLE_MLIR", "1")
+    assert compiles()
+
+
+@on_cpu
+def test_other_external_weights_under_the_same_names_are_another_model(compiles, start, tmp_path):
+    path = external(tmp_path / "model.onnx", WEIGHTS)
+    assert compiles(path) and not compiles(path)
+    earlier = start(path)
+    earlier.run(rows(2))
+    assert compiles(external(tmp_path / "model.onnx", -WEIGHTS))
+    with pytest.raises(hr.EngineError, match="has changed since it was loaded"):
+        earlier.run(rows(3))
+
+
+@on_cpu
+def test_another_version_compiles_again(compiles, install):
+    compiles()
+    older = install(2015000)
+    compiles()
+    assert older.counts("compile", "load") == [1, 0]
+
+
+@on_standin
+def test_another_gpu_compiles_again(compiles, device):
+    compiles()
+    device.driver.inner.description += " XT"
+    assert compiles()
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[:-20], lambda b: b[:-20] + bytes([b[-20] ^ 64]) + b[-19:], lambda b: b""]
+)
+def test_a_damaged_file_is_compiled_again_and_replaced(compiles, tmp_path, caplog, damage):
+    compiles()
+    [path] = (tmp_path / "saved").iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert compiles() and not compiles() and "is damaged" in caplog.text
+    assert len(list(path.parent.iterdir())) == 1
+
+
+@on_cpu
+def test_many_writers_leave_only_whole_files(compiles, tmp_path, caplog):
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda _: compiles(), range(8)))
+    assert not compiles() and not caplog.text
+    assert {path.suffix for path in (tmp_path / "saved").iterdir()} == {".mxr"}
+
+
+@on_cpu
+def test_a_folder_that_cannot_be_written_costs_only_a_warning(start, fake, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    session = start(DENSE, {"mxr_dir": tmp_path / "file/saved"}, lanes=2)
+    session.warmup(rows(2))
+    assert_same(session.run(rows(2)), plain(DENSE)(rows(2)))
+    assert "could not be saved" in caplog.text and fake.counts("compile") == [1]
+
+
+@on_cpu
+def test_private_files_are_bounded_and_go_with_the_session(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    session = start(DENSE, graphs="warmup")
+    session.run(rows(1))
+    monkeypatch.setattr(store, "MOST_PRIVATE_BYTES", 3 * next(tmp_path.glob("*/*.mxr")).stat().st_size)
+    for count in range(2, 8):
+        session.run(rows(count))
+    assert len(list(tmp_path.glob("*/*"))) == 3
+    session.close()
+    assert not list(tmp_path.iterdir())
