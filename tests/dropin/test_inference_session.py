@@ -13,7 +13,6 @@ import pytest
 
 import headrace as hr
 from headrace.dropin import accelerator, summaries
-from headrace.session.builder import builder
 from tests.models import DEPTHWISE, EXACT, GEMM, ONE, add_one, floats, model
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -344,7 +343,8 @@ def test_a_dropped_session_is_closed_and_keeps_its_summary(pair):
     expected, session = result.copy(), kept.session
     del ours
     gc.collect()
-    builder.wait_until(lambda: kept.session is None and not session.stats()["device_bytes"])
+    while kept.session is not None or session.stats()["device_bytes"]:
+        time.sleep(0.001)
     summary = summaries()[-1]
     assert summary["model"] == f"<{len(GEMM):,} bytes>" and summary["stats"]["replays"] == 1
     assert "replay" in summary["explain"] and (result == expected).all()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace.errors import HeadraceError, InputError
-from headrace.session.builder import Steps, builder
+from headrace.session.ending import end_later
 from headrace.session.session import Session
 
 MOST_SUMMARIES = 256
@@ -70,15 +70,9 @@ class Accelerator:
                 session.close()
 
     def close_later(self) -> None:
-        """A finalizer can run anywhere, also under a lock that closing needs."""
-
-        def steps() -> Steps:
-            self._close()
-            yield None
-
         self.opener = None
         if self.session is not None:
-            builder.add(None, steps(), first=True)
+            end_later(self._close)
 
     def stats(self) -> dict[str, int]:
         if (session := self.session) is None:

@@ -54,12 +54,12 @@ def test_the_cpu_answers_while_the_builder_compiles_without_the_gil(start, fake)
 
 
 @on_standin
-@pytest.mark.xfail(strict=True, reason="the cold route takes a change between compiled shapes for a new shape")
-def test_quick_changes_between_compiled_shapes_do_not_send_a_new_one_to_the_compiler(start, fake, device):
+@pytest.mark.xfail(strict=True, reason="the cold route compiles a new shape when it expects the CPU to be slower")
+def test_no_estimate_sends_a_host_request_to_the_compiler(start, fake, device):
     session = start(DENSE, cold="auto", buckets=None, graphs="warmup")
     for count in (1, 2) * 12:
         session.run({"x": device.upload(rows(count)["x"])})
-    for count in (1, 1, 1, 3, 4, 5, 4, 3):
+    for count in (1, 1, 1, 3, 4, 300_000, 5, 4, 3):
         check(session, count)
     assert fake.counts("compile") == [2]
 

@@ -4,6 +4,8 @@ import ctypes
 import hashlib
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
@@ -77,8 +79,21 @@ class Owned:
     def __init__(self, address: int, destroy: Any) -> None:
         self._as_parameter_, self._destroy = c_void_p(address), destroy
 
-    def __del__(self) -> None:
-        self._destroy(self._as_parameter_)
+    def destroy(self) -> None:
+        if self._as_parameter_:
+            self._destroy(self._as_parameter_)
+            self._as_parameter_ = c_void_p()
+
+    __del__ = destroy
+
+    @contextmanager
+    def destroyed_on_error(self) -> Iterator[None]:
+        """Or the error's traceback would keep a program's device memory."""
+        try:
+            yield
+        except BaseException:
+            self.destroy()
+            raise
 
 
 class Library:

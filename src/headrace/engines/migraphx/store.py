@@ -47,7 +47,8 @@ class Store:
             if (handle := self._load(key)) is None:
                 handle = self._on_device(lambda: self._compile(shapes))
                 self._save(handle, key)
-        return Program(self._library, handle, dict(shapes), self._model.outputs)
+        with handle.destroyed_on_error():
+            return Program(self._library, handle, dict(shapes), self._model.outputs)
 
     def _key(self, shapes: Shapes) -> str:
         library, settings = self._library, self._settings
@@ -73,7 +74,8 @@ class Store:
         library.call("compile_options_set_offload_copy", options, False)
         library.call("compile_options_set_fast_math", options, False)  # it would also narrow 64-bit types
         library.call("compile_options_set_exhaustive_tune_flag", options, settings.exhaustive_tune)
-        library.call("program_compile", program, library.create("target", settings.target.encode()), options)
+        with program.destroyed_on_error():
+            library.call("program_compile", program, library.create("target", settings.target.encode()), options)
         return program
 
     def _load(self, key: str) -> Owned | None:

@@ -5,20 +5,9 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 from operator import mul
-from typing import NamedTuple
 
+from headrace.shapes.padding import Rows
 from headrace.shapes.specs import Shape
-
-
-class Rows(NamedTuple):
-    """The arguments of `Driver.copy_rows`, with offsets for addresses."""
-
-    target: int
-    target_pitch: int
-    source: int
-    source_pitch: int
-    width: int
-    rows: int
 
 
 @dataclass(frozen=True)
