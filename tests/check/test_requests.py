@@ -121,3 +121,21 @@ def test_other_libraries_on_a_gpu_are_no_race(gpu, library, graphs):
                 session.run({"x": state}, to="device", stream=library.stream if turn % 3 else None)["y"]
             )
         assert (library.numpy(state) == 20).all()
+
+
+def test_a_lane_is_retired_only_after_its_request(device):
+    with hr.check(), open_session(add_one(), device) as session:
+        session.warmup(filled(0))
+        y = session.run(filled(1), to="device", stream=device.stream())["y"]
+    assert (y.numpy() == 2).all()
+
+
+@pytest.mark.parametrize("reader", ["request", "strided upload"])
+def test_a_large_pinned_array_is_read_after_the_copy_that_fills_it(device, reader):
+    feed = filled(1, 1 << 15)
+    with open_session(add_one(), device) as session, hr.check():
+        session.warmup(feed)
+        pinned = device.pinned(feed["x"].shape)
+        hr.copy(pinned, device.upload(feed["x"]), stream=device.stream())
+        ones = session.run({"x": pinned})["y"] - 1 if reader == "request" else device.upload(pinned[:, ::2]).numpy()
+        assert (ones == 1).all()
