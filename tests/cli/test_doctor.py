@@ -10,6 +10,8 @@ import headrace as hr
 from headrace.cli import doctor, driver_checks
 from headrace.drivers import VENDORS
 from headrace.engines.ort import probe
+from tests.engines.migraphx.library import LATEST, Fake
+from tests.models import model
 from tests.watched import cpu_devices
 
 
@@ -87,6 +89,19 @@ def test_an_amd_gpu_is_found_and_its_driver_tested_without_an_engine(headrace, m
     assert {"copies", "ordering", "graphs"} <= set(checks) and "self-test" not in checks
     assert list(checks["devices"]["facts"]) == ["hip:0", "hip:1"]
     assert checks["hip"]["facts"]["version"].startswith("6.3.") and checks["peers"]["detail"] == "to hip:1: direct"
+
+
+@pytest.mark.hip
+@pytest.mark.standin
+@pytest.mark.parametrize(("version", "status"), [(LATEST, "ok"), (2012000, "note")], ids=["replays", "too old to"])
+def test_the_model_self_test_on_an_amd_gpu(headrace, monkeypatch, version, status):
+    fake = Fake(version)
+    monkeypatch.setenv("MIGRAPHX_PATH", str(fake.prefix))
+    no_conv = model("(float[n, 8, 16, 16] x) => (float[n, 8, 16, 16] y) { y = Mul(x, x) }")  # the test library has none
+    monkeypatch.setattr(probe, "small_model", lambda: no_conv)
+    checks = headrace.json("doctor", "--device", "hip:1")["checks"]
+    assert str(fake.prefix) in checks["migraphx"]["detail"]
+    assert checks["self-test"]["status"] == status and "the right results" in checks["self-test"]["detail"]
 
 
 @pytest.mark.parametrize(
