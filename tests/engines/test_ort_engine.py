@@ -67,3 +67,21 @@ def test_the_cold_route_never_loads_files_that_were_replaced(replaced, tmp_path,
 def test_an_option_named_like_the_drop_ins_is_only_an_option():
     with hr.Session(GEMM, "cpu", options={"inherited": 1}) as session:
         assert_same(session.run({"x": floats(2, 4)}), plain(GEMM)({"x": floats(2, 4)}))
+
+
+def test_eager_runs_do_not_grow_pinned_memory(device, monkeypatch):
+    """Neither ours nor the engine's, whose tables pile up until one of its runs waits."""
+    waited, run = [], ort.InferenceSession.run_with_iobinding
+
+    def noting(session, binding, options=None):
+        waited.append(options is None)
+        return run(session, binding, options)
+
+    monkeypatch.setattr(ort.InferenceSession, "run_with_iobinding", noting)
+    feeds = [{"x": floats(rows, 4)} for rows in range(1, 101)]
+    with open_session(GEMM, device, graphs=False, buckets={"n": "auto"}) as session:
+        session.run(feeds[0])
+        waited.clear()
+        growth = counted(session, lambda: [session.run(feed) for feed in feeds * 3])
+    assert (growth["eager_runs"], growth["pinned_bytes"], growth["allocations"]) == (300, 0, 0)
+    assert len(waited) == 300 and sum(waited) == 4

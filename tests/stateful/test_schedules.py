@@ -6,9 +6,11 @@ To repeat one: `python -m tests.stateful.test_schedules SEED`. Threads of the li
 import gc
 import sys
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 
+import headrace as hr
 from tests.stateful.world import World
 
 SEEDS, PARTS, STEPS = 1000, 8, 20
@@ -16,10 +18,11 @@ SEEDS, PARTS, STEPS = 1000, 8, 20
 
 def play(seed):
     try:
-        world = World(seed)
-        for _ in range(STEPS):
-            world.step()
-        world.end()
+        with hr.check() if seed % 5 == 0 else nullcontext():  # it finds races that went well, but takes twice as long
+            world = World(seed)
+            for _ in range(STEPS):
+                world.step()
+            world.end()
         for device in world.devices:
             device.trim()
             if device.driver.on_device or device.driver.pinned:

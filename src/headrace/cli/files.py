@@ -1,9 +1,7 @@
 """Arrays in .npy and .npz files, and writing a file whole or not at all."""
 
 import os
-import secrets
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 from zipfile import ZipFile
@@ -11,9 +9,10 @@ from zipfile import ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
-from headrace.errors import HeadraceError, InputError
+from headrace.errors import InputError
 from headrace.session.budget import LARGEST_REQUEST
 from headrace.shapes.specs import Array, Spec, format_bytes, format_names
+from headrace.writing import whole_file
 
 _UNNAMED = "arr_0"  # what numpy.savez calls an array that has no name
 
@@ -106,33 +105,3 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 npy.write_array(member, array, allow_pickle=False)
-
-
-def check_target(path: Path, suffixes: Sequence[str], *sources: Path | None) -> None:
-    """Asked before the work, so that none is wasted."""
-    label = repr(str(path))
-    if os.path.exists(path):
-        if any(source and os.path.exists(source) and path.samefile(source) for source in sources):
-            raise InputError(f"{label} is one of the files being read; write to another")
-        if not path.is_file():
-            raise InputError(f"cannot write {label}: it is not an ordinary file")
-    if path.suffix.lower() not in suffixes:
-        raise InputError(f"cannot write {label}: its name must end in {' or '.join(suffixes)}")
-    if not os.path.isdir(path.parent):
-        raise InputError(f"cannot write {label}: there is no folder {str(path.parent)!r}")
-
-
-@contextmanager
-def whole_file(path: Path) -> Iterator[IO[bytes]]:
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".headrace-{secrets.token_hex(8)}")
-    try:
-        with draft.open("xb") as file:
-            try:
-                yield file
-                file.close()
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise HeadraceError(f"cannot write {str(path)!r}: {error.strerror}") from error

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from headrace.cli.files import check_target, whole_file
 from headrace.cli.timing import Timing
 from headrace.errors import HeadraceError
+from headrace.writing import check_target, whole_file
 
 
 def check_plot(path: Path, *sources: Path | None) -> None:

@@ -12,10 +12,11 @@ from headrace.check.observer import Work
 from headrace.check.watch import watch
 from headrace.cli import flags
 from headrace.cli.feeds import describe
-from headrace.cli.files import as_arrays, check_target, read_feed, write_arrays
+from headrace.cli.files import as_arrays, read_feed, write_arrays
 from headrace.cli.terminal import show, table, working
 from headrace.session.session import Session
 from headrace.shapes.specs import format_shape
+from headrace.writing import check_target
 
 
 def run(

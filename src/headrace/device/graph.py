@@ -21,15 +21,15 @@ class DriverGraph:
     """
 
     def __init__(self, record: Callable[[], object], stream: Stream) -> None:
-        self._driver = stream.device.driver
+        self._device, driver = stream.device, stream.device.driver
         try:
-            self._handle = self._driver.capture(record, stream.handle)
+            self._handle = driver.capture(record, stream.handle)
         except BaseException:
-            stream.handle = stream.device.ledger.add_stream(self._driver.recover(stream.handle))
+            stream.handle = stream.device.ledger.add_stream(driver.recover(stream.handle))
             raise
 
     def launch(self, stream: Stream) -> None:
-        self._driver.launch(self._handle, stream.handle)
+        self._device.driver.launch(self._handle, stream.handle)
 
     def close(self) -> None:
-        self._driver.destroy_graph(self._handle)
+        self._device.driver.destroy_graph(self._handle)

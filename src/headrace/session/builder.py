@@ -17,8 +17,6 @@ Steps = Generator[bool | None, None, None]
 
 _OFFER_SECONDS = 0.03
 """How long a capture waits for a caller before other jobs go on."""
-_IDLE_SECONDS = 5.0
-"""A finalizer may add a job just as the thread goes to sleep."""
 
 
 @contextmanager
@@ -55,9 +53,9 @@ class Builder:
         self._held = False
         self._thread: threading.Thread | None = None
 
-    def add(self, owner: object, steps: Steps, *, first: bool = False) -> None:
+    def add(self, owner: object, steps: Steps) -> None:
         with self._changed:
-            (self._jobs.appendleft if first else self._jobs.append)(Job(owner, steps))
+            self._jobs.append(Job(owner, steps))
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="headrace-builder", daemon=True)
                 self._thread.start()
@@ -108,7 +106,7 @@ class Builder:
                     self._changed.notify_all()
                     self._changed.wait_for(lambda: self._held, _OFFER_SECONDS if self._jobs else 0)
                 if not self._held and not self._jobs:
-                    self._changed.wait(_IDLE_SECONDS)
+                    self._changed.wait()
                 self.offer = False
                 captures = self._held and bool(self._captures)
                 if self._held and not captures:  # its owner closed

@@ -40,6 +40,8 @@ class Output(NamedTuple):
         return prod(self.shape) * self.place.dtype.itemsize
 
     def copies(self, target: int = 0) -> list[Rows]:
+        if self.shape == self.place.shape:  # worth a short cut, since an eager run asks each time
+            return [Rows(target, size, self.place.offset, size, size, 1)] if (size := self.nbytes) else []
         copies = corner_copies(self.shape, self.shape, self.place.shape, self.place.dtype.itemsize)
         return [rows._replace(target=rows.target + target, source=rows.source + self.place.offset) for rows in copies]
 
