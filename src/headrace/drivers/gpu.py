@@ -16,6 +16,8 @@ T = TypeVar("T")
 # Both vendors give these the same numbers.
 _OUT_OF_MEMORY, _NOT_READY, _PEER_ALREADY_ENABLED, _CAPTURE_INVALIDATED = 2, 600, 704, 901
 _NON_BLOCKING, _DISABLE_TIMING, PORTABLE, RELAXED = 1, 2, 1, 2
+_FATAL = {214, 700, 702, 710, *range(714, 720)}
+"""A memory fault, or a kernel that trapped or timed out. Every later call fails too."""
 _ON_DEVICE = (2, 3)  # plain and managed memory
 _SPIN_SECONDS = 0.005
 
@@ -79,7 +81,8 @@ class GpuDriver(ABC):
     def _error(self, name: str, status: Any) -> DeviceError:
         self._api.GetLastError()
         kind = OutOfMemoryError if int(status) == _OUT_OF_MEMORY else DeviceError
-        return kind(f"{self.kind}{name} failed on {self.kind}:{self.index} with {status.name}")
+        lost = "; the GPU is lost until this process restarts" if int(status) in _FATAL else ""
+        return kind(f"{self.kind}{name} failed on {self.kind}:{self.index} with {status.name}{lost}")
 
     def _call(self, name: str, *arguments: Any) -> Any:
         status, *values = getattr(self._api, name)(*arguments)

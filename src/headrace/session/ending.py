@@ -55,7 +55,8 @@ class Ending:
 
         def finish() -> None:
             try:
-                done.set_result(self.finish())
+                self.finish()
+                done.set_result(None)
             except Exception as error:
                 done.set_exception(error)
 
