@@ -29,13 +29,36 @@ class _Block:
             bind(name, "cuda", 0, view.dtype.type, list(view.shape), self.device + offset)
 
 
-class Floor:
+class BareGraph:
     """Lives as long as `stream`. It serves one shape, because another can free what the graph points at."""
 
-    def __init__(self, stream: Stream, model: bytes | Path, example: Feed, results: Sequence[np.ndarray]) -> None:
+    _graph: cu.CUgraphExec
+
+    def __init__(self, stream: Stream, example: Feed, results: Sequence[np.ndarray]) -> None:
         self._stream = stream
         self._inputs, self._outputs = _Block(stream, list(example.values())), _Block(stream, results)
         stream.callback(vars(self).clear)  # the engine must go before its stream does
+
+    def launch(self, _: object = None) -> None:
+        """What is timed: no host work, so the input stays as it was."""
+        self._stream.launch(self._graph)
+        self._stream.wait()
+
+    def run(self, feed: Feed) -> list[np.ndarray]:
+        """What is checked: the same graph on a new input, with the old output poisoned."""
+        self._fill(feed)
+        self._outputs.pinned.fill(0xFF)
+        self.launch()
+        return [view.copy() for view in self._outputs.views]
+
+    def _fill(self, feed: Feed) -> None:
+        for view, array in zip(self._inputs.views, feed.values(), strict=True):
+            view[...] = array
+
+
+class Floor(BareGraph):
+    def __init__(self, stream: Stream, model: bytes | Path, example: Feed, results: Sequence[np.ndarray]) -> None:
+        super().__init__(stream, example, results)
         self._session = open_session(model, "cuda:0", user_compute_stream=str(int(stream.handle)))
         self._binding = self._session.io_binding()
         self._inputs.bind(self._binding.bind_input, list(example))
@@ -54,27 +77,11 @@ class Floor:
         self._graph = self._build(upload, compute, download)
         self._stages = {"upload": upload, "compute": partial(stream.launch, self._build(compute)), "download": download}
 
-    def launch(self, _: object = None) -> None:
-        """What is timed: no host work, so the input stays as it was."""
-        self._stream.launch(self._graph)
-        self._stream.wait()
-
-    def run(self, feed: Feed) -> list[np.ndarray]:
-        """What is checked: the same graph on a new input, with the old output poisoned."""
-        self._fill(feed)
-        self._outputs.pinned.fill(0xFF)
-        self.launch()
-        return [view.copy() for view in self._outputs.views]
-
     def repeat(self, stage: str, times: int, _: object = None) -> None:
         """Run "upload", "compute" or "download" alone, back to back, with one wait at the end."""
         for _ in range(times):
             self._stages[stage]()
         self._stream.wait()
-
-    def _fill(self, feed: Feed) -> None:
-        for view, array in zip(self._inputs.views, feed.values(), strict=True):
-            view[...] = array
 
     def _build(self, *steps: Callable[[], object]) -> cu.CUgraphExec:
         graph = self._stream.capture(*steps)

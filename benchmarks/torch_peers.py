@@ -1,4 +1,4 @@
-"""PyTorch on the GPU, with the speed-ups that it offers short of compiling the model."""
+"""PyTorch on the GPU, with the speed-ups that it offers to a careful user."""
 
 import numpy as np
 import torch
@@ -51,11 +51,7 @@ def torch_graph(module: torch.nn.Module, example: Feed, *, packed: bool = False)
     landed = None if landing is None else landing.numpy()
 
     def run(feed: Feed) -> list[np.ndarray]:
-        for tensor, view, array in zip(staged, views, feed.values(), strict=True):
-            if array.nbytes < LARGE:
-                view[...] = array
-            else:
-                tensor.copy_(torch.from_numpy(array))
+        _stage(feed, staged, views)
         graph.replay()
         if landed is None:
             return [_download(output)]
@@ -64,6 +60,35 @@ def torch_graph(module: torch.nn.Module, example: Feed, *, packed: bool = False)
 
     run.keep = module, device  # type: ignore[attr-defined]  # the graph holds only their addresses
     return run
+
+
+def torch_compiled(module: torch.nn.Module, example: Feed) -> Runner:
+    """`mode="reduce-overhead"` over pinned staging. Inputs and weights are marked static, so it copies neither."""
+    torch.compiler.reset()
+    pinned = [torch.from_numpy(array).pin_memory() for array in example.values()]
+    device, views = [tensor.cuda() for tensor in pinned], [tensor.numpy() for tensor in pinned]
+    for tensor in (*device, *module.weights.values()):
+        torch._dynamo.mark_static_address(tensor, guard=False)
+    compiled = torch.compile(module, mode="reduce-overhead", fullgraph=True, dynamic=False)
+
+    @torch.no_grad()
+    def run(feed: Feed) -> list[np.ndarray]:
+        _stage(feed, pinned, views)
+        torch._foreach_copy_(device, pinned, non_blocking=True)
+        torch.compiler.cudagraph_mark_step_begin()
+        return [_download(compiled(*device))]
+
+    for _ in range(4):  # it compiles, warms up and then records
+        run(example)
+    return run
+
+
+def _stage(feed: Feed, tensors: list[torch.Tensor], views: list[np.ndarray]) -> None:
+    for tensor, view, array in zip(tensors, views, feed.values(), strict=True):
+        if array.nbytes < LARGE:
+            view[...] = array
+        else:
+            tensor.copy_(torch.from_numpy(array))
 
 
 def _download(tensor: torch.Tensor) -> np.ndarray:

@@ -21,9 +21,9 @@ def run_ranker(monkeypatch, tmp_path):
     """Runs the command behind `make run`, briefly, and gives its exit code and JSON."""
     monkeypatch.setattr(latency, "SECONDS", 0.05)
 
-    def run():
+    def run(suite="latency"):
         path = tmp_path / "results.json"
-        code = main(["latency", "--only", "ranker", "--device", "cpu", "--json", str(path)])
+        code = main([suite, "--only", "ranker", "--device", "cpu", "--json", str(path)])
         return code, json.loads(path.read_text())
 
     return run
@@ -40,8 +40,11 @@ def test_torch_twin_matches_its_onnx_model(name, size):
     compare(name, [output.numpy()], ort_run(workload.model, "cpu")(feed), FLOAT32)
 
 
-def test_ranker_on_the_cpu_gives_a_table_and_json(run_ranker, capsys):
-    code, document = run_ranker()
+@pytest.mark.parametrize("suite", ["latency", "torch"])
+def test_ranker_on_the_cpu_gives_a_table_and_json(run_ranker, capsys, suite):
+    if suite == "torch":
+        pytest.importorskip("torch")
+    code, document = run_ranker(suite)
     table = capsys.readouterr().out
     assert code == 0
     assert "On CPU" in table and "\x1b" not in table
@@ -49,6 +52,7 @@ def test_ranker_on_the_cpu_gives_a_table_and_json(run_ranker, capsys):
     assert [row["name"] for row in document["rows"]] == ["ranker, B 8", "ranker, B 64", "ranker, B 512"]
     for row in document["rows"]:
         assert row["name"] in table
+        assert ("structure cannot be read" in row["details"]["explain"]) == (suite == "torch")
         assert [figure["name"] for figure in row["figures"]] == ["Headrace", "ORT run", "over best peer (ORT run)"]
         assert all(figure["name"] in table and figure["target"] is None for figure in row["figures"])
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,29 +16,49 @@ from benchmarks.timing import interleave, settle
 from benchmarks.workloads import Feed, Workload, encoder, ranker, resnet, upscale
 
 SECONDS = 2.4
-PEERS = ("ORT run", "ORT graph", "torch eager", "torch graph")
+COMPILED = "torch reduce-overhead"
+PEERS = ("ORT run", "ORT graph", "torch eager", "torch graph", COMPILED)
 # Not a peer, since it is Headrace's own method written out by hand for one model and shape, but worth seeing.
 PACKED = "torch graph, packed by hand"
 
 
-def _gpu_peers(
-    machine: Machine, workload: Workload, example: Feed, results: list[np.ndarray]
-) -> dict[str, Callable[[], Runner]]:
-    makers = {"ORT graph": lambda: ort_graph(workload.model, example, results)}
-    if machine.torch:
-        from benchmarks.torch_peers import torch_eager, torch_graph
-        from benchmarks.twins import TWINS, twin
+class OnOnnxRuntime:
+    """What a row needs that depends on Headrace's engine."""
 
-        if workload.name in TWINS:
-            module = twin(workload, machine.device)
-            makers["torch eager"] = lambda: torch_eager(module)
-            makers["torch graph"] = lambda: torch_graph(module, example)
-            if len(example) > 1:
-                makers[PACKED] = lambda: torch_graph(module, example, packed=True)
-    return makers
+    def __init__(self, machine: Machine, workload: Workload, example: Feed, results: list[np.ndarray]) -> None:
+        self._machine, self._workload, self._example, self._results = machine, workload, example, results
+
+    def peers(self) -> dict[str, Callable[[], Runner]]:
+        workload, example = self._workload, self._example
+        makers = {"ORT graph": lambda: ort_graph(workload.model, example, self._results)}
+        if self._machine.torch:
+            from benchmarks.torch_peers import torch_eager, torch_graph
+            from benchmarks.twins import TWINS, twin
+
+            if workload.name in TWINS:
+                module = twin(workload, self._machine.device)
+                makers["torch eager"] = lambda: torch_eager(module)
+                makers["torch graph"] = lambda: torch_graph(module, example)
+                if len(example) > 1:
+                    makers[PACKED] = lambda: torch_graph(module, example, packed=True)
+        return makers
+
+    def floor(self, stack: ExitStack) -> Any:
+        from benchmarks.bare_cuda import Stream
+        from benchmarks.floor import Floor
+
+        return Floor(stack.enter_context(Stream()), self._workload.model, self._example, self._results)
+
+    def session(self) -> hr.Session:
+        return hr.Session(self._workload.model, device=self._machine.device)
+
+    def variants(self) -> dict[str, Callable[[], hr.Session]]:
+        """Other settings, which are shown but not judged."""
+        return {}
 
 
-def _measure(
+def measure(
+    engine: type[OnOnnxRuntime],
     load: Callable[[], Workload],
     size: tuple[int, ...],
     over_peer: float,
@@ -50,28 +71,31 @@ def _measure(
     example = feeds[0]
     plain = ort_run(workload.model, machine.device)
     check = partial(verify, reference=plain, feeds=feeds[1:3], tolerance=rounding(machine.device))
-    results = arrays(plain(example))
+    ours = engine(machine, workload, example, arrays(plain(example)))
     others: dict[str, Callable[[Feed], object]] = {"ORT run": plain}
 
     with ExitStack() as stack:
         # These capture graphs, so they come before Headrace has a thread that could be building.
         if machine.gpu:
-            for name, make in _gpu_peers(machine, workload, example, results).items():
+            for name, make in ours.peers().items():
                 with result.attempt(name):
                     check(name, run := make())
                     others[name] = run
             with result.attempt("floor"):
-                from benchmarks.bare_cuda import Stream
-                from benchmarks.floor import Floor
-
-                floor = Floor(stack.enter_context(Stream()), workload.model, example, results)
+                floor = ours.floor(stack)
                 check("floor", floor.run)
                 others["floor"] = floor.launch
 
-        session = stack.enter_context(hr.Session(workload.model, device=machine.device))
-        session.warmup(example)
-        settle(session, session.run, feeds[:2])
-        check("Headrace", session.run)
+        def ready(name: str, session: hr.Session) -> hr.Session:
+            stack.enter_context(session).warmup(example)
+            settle(session, session.run, feeds[:2])
+            check(name, session.run)
+            return session
+
+        session = ready("Headrace", ours.session())
+        for name, open_variant in ours.variants().items():
+            with result.attempt(name):
+                others[name] = ready(name, open_variant()).run
         samples = interleave({"Headrace": session.run, **others}, feeds, SECONDS)
         result.describe(session)
 
@@ -82,13 +106,14 @@ def _measure(
         result.add("of floor", medians["Headrace"] / medians["floor"], "x", most=of_floor)
 
 
-ROWS = [
-    Row("ranker, B 8", partial(_measure, ranker, (8,), 8, 1.5)),
-    Row("ranker, B 64", partial(_measure, ranker, (64,), 7, 1.9)),
-    Row("ranker, B 512", partial(_measure, ranker, (512,), 4.5, 2.2)),
-    Row("encoder, 1 x 32", partial(_measure, encoder, (1, 32), 1, 1.05)),
-    Row("encoder, 16 x 32", partial(_measure, encoder, (16, 32), 1, 1.10)),
-    Row("resnet, B 1", partial(_measure, resnet, (1,), 1, 1.10)),
-    Row("resnet, B 32", partial(_measure, resnet, (32,), 1.8, 1.20)),
-    Row("upscale, 720p", partial(_measure, upscale, (), 3, 1.30)),
-]
+CASES = {
+    "ranker, B 8": (ranker, (8,), 8, 1.5),
+    "ranker, B 64": (ranker, (64,), 7, 1.9),
+    "ranker, B 512": (ranker, (512,), 4.5, 2.2),
+    "encoder, 1 x 32": (encoder, (1, 32), 1, 1.05),
+    "encoder, 16 x 32": (encoder, (16, 32), 1, 1.10),
+    "resnet, B 1": (resnet, (1,), 1, 1.10),
+    "resnet, B 32": (resnet, (32,), 1.8, 1.20),
+    "upscale, 720p": (upscale, (), 3, 1.30),
+}
+ROWS = [Row(name, partial(measure, OnOnnxRuntime, *case)) for name, case in CASES.items()]

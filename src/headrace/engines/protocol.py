@@ -11,6 +11,24 @@ from headrace.shapes.axes import Axis
 from headrace.shapes.specs import Array, Spec
 
 
+class Opaque(Protocol):
+    """A model that is arbitrary code, so that what it does on a shape is known only once it has run that shape.
+
+    Only requests may use the engine's `run` and shared instance, and they must do so in the order they came.
+    Its `run_on_cpu` is a rehearsal, and each other instance is for one graph.
+    """
+
+    example: dict[str, Array]
+    obstacle: str | None
+    """Why no graph may serve. Any run can set it."""
+
+    def notice_changes(self) -> None:
+        """Set the obstacle if the user has changed the model in a way that its graphs would miss."""
+
+    def rehearse(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+        """As the engine's `run`, but it leaves the model's state and all generators as they were."""
+
+
 @dataclass(frozen=True)
 class Traits:
     """What can be told about a model without running it."""
@@ -31,6 +49,9 @@ class Traits:
     """Whether each run advances a generator, so that only the user's requests may run it."""
     shares_statistics: bool = False
     """Whether rows meet in a minimum or maximum: repeating one is harmless, but other fills and splitting are not."""
+    compiles: bool = False
+    """Whether a graph holds other kernels than the engine's own call, so that a build pays on the CPU too."""
+    opaque: Opaque | None = None
 
 
 class Instance(Protocol):

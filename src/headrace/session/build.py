@@ -18,14 +18,12 @@ from headrace.session.intake import Want
 from headrace.session.lanes import Bucket, Lane
 from headrace.session.packing import Packing
 from headrace.session.plan import Plan
-from headrace.shapes.compare import agree, variant
+from headrace.shapes.compare import OTHER_KERNELS, agree, variant
 from headrace.shapes.layout import Layout
 from headrace.shapes.specs import Array
 
 _WARM_RUNS = 3
 _POISON = b"\xff"  # NaN as a float
-_OTHER_KERNELS = 100
-"""The slack between two instances, which may choose kernels that round differently."""
 
 
 class Build:
@@ -50,7 +48,7 @@ class Build:
             with self._measuring():
                 self.expected = self._run_eagerly(lane)
             if plain is not None:
-                _check(self.expected, plain, _OTHER_KERNELS, "a second instance of the engine")
+                _check(self.expected, plain, OTHER_KERNELS, "a second instance of the engine")
             if captures:
                 yield from self._capture(lane)
         except BaseException:
@@ -69,7 +67,8 @@ class Build:
 
     def _run_plain(self) -> Results:
         names = [spec.name for spec in self._engine.traits.inputs if spec.required]
-        outputs = self._engine.run(dict(zip(names, self._sample, strict=True)), self._want.names)
+        run = opaque.rehearse if (opaque := self._engine.traits.opaque) else self._engine.run
+        outputs = run(dict(zip(names, self._sample, strict=True)), self._want.names)
         return dict(zip(self._want.names, outputs, strict=True))
 
     def _run_eagerly(self, lane: Lane) -> Results:
@@ -114,7 +113,7 @@ class Build:
             plan = Plan(tuple(array.shape for array in self._sample), 0, bucket)
             flight = routes.replay(lane, plan, self._sample, (), self._want, None, False, self._pools)
             assert flight is not None
-            _check(flight.finish(), self.expected, 1, "its graph")
+            _check(flight.finish(), self.expected, OTHER_KERNELS if self._engine.traits.compiles else 1, "its graph")
         if not bucket.lanes:
             bucket.device_seconds = self._time_replay(lane)
 

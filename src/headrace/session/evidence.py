@@ -10,9 +10,10 @@ from headrace.errors import EngineError
 from headrace.session.options import Options
 from headrace.session.plan import Mask
 from headrace.session.policy import Candidate, Policy, Verdict
+from headrace.session.survey import Survey
 from headrace.shapes.buckets import SizeRule, bucket_for, fit_rule
-from headrace.shapes.compare import agree, difference, variant
-from headrace.shapes.padding import Fill, corner, pad
+from headrace.shapes.compare import OTHER_KERNELS, agree, difference, moved_axes, variant
+from headrace.shapes.padding import Fill, corner, resize
 from headrace.shapes.specs import Array
 
 Outputs = dict[str, Array]
@@ -36,13 +37,16 @@ class Experiment:
 
     def judge(self) -> Verdict:
         """Raises EngineError if the engine cannot run the sample as it is."""
-        independent = self._candidate.axis.obstacle is None
+        independent, opaque = self._candidate.axis.obstacle is None, self._engine.traits.opaque
         plain = _crop(self._sample, self._candidate.members, 2) if independent else self._sample
         try:
             self._run(plain)
         except EngineError:
-            self._run_on, self._slack = self._engine.run, 100  # some operators and types exist only on the GPU
+            # Some operators and types exist only on the GPU.
+            self._run_on, self._slack = opaque.rehearse if opaque else self._engine.run, OTHER_KERNELS
             self._run(plain)
+        if independent and opaque:
+            return self._surveyed(plain)
         try:
             return self._independent(plain) if independent else self._mixing()
         except EngineError as error:
@@ -53,11 +57,10 @@ class Experiment:
         return dict(zip(self._names, self._run_on(feed, self._names), strict=True))
 
     def _resized(self, arrays: Sequence[Array], size: int, fills: Sequence[Fill] | None = None) -> list[Array]:
-        resized = _crop(arrays, self._candidate.members, size)
+        resized = list(arrays)
         for index, axis in self._candidate.members:
             array, fill = resized[index], fills[index] if fills else Fill()
-            shape = (*array.shape[:axis], size, *array.shape[axis + 1 :])
-            resized[index] = pad(array, shape, fill.axes & {axis}, fill.number(array.dtype))
+            resized[index] = resize(array, axis, size, fill.axes, fill.number(array.dtype))
         return resized
 
     def _agree(self, padded: Outputs, exact: Outputs) -> bool:
@@ -70,18 +73,29 @@ class Experiment:
             for index, axis in candidate.members:
                 rows[index] = np.concatenate([rows[index], variant(rows[index])], axis)
         exact, padded = self._run(rows), self._run(self._resized(rows, 3))
-        if _moved(exact, padded) != dict.fromkeys(candidate.axis.outputs, (2, 3)) or not self._agree(padded, exact):
+        if moved_axes(exact, padded) != dict.fromkeys(candidate.axis.outputs, (2, 3)) or not self._agree(padded, exact):
             return Verdict(False, "padded and exact runs gave different results")
         apart = apart and self._agree(exact, self._run(self._resized(rows, 1)))
         rules = tuple((name, axis, SizeRule()) for name, axis in candidate.axis.outputs)
         return Verdict(True, "its rows are independent, and padded and exact runs agree", rules, splits=apart)
+
+    def _surveyed(self, rows: list[Array]) -> Verdict:
+        """Only the example spoke for these rows so far. They are never split: no larger size has been tried."""
+        axis, sizes = self._candidate.axis, self._candidate.sizes
+        survey = Survey(self._engine, {spec.name: array for spec, array in zip(self._policy.specs, rows, strict=True)})
+        if (found := survey.rows(axis.inputs)) != axis:
+            return Verdict(False, found.obstacle or "it came out on other axes than in the example")
+        if (size := survey.size_that_differs(axis, sizes)) is not None:
+            return Verdict(False, f"a row gave another result when there were {size}")
+        rules = tuple((name, at, SizeRule()) for name, at in axis.outputs)
+        return Verdict(True, "in runs, no row's result depended on the others or on their number", rules)
 
     def _mixing(self) -> Verdict:
         obstacle = self._candidate.axis.obstacle
         size, bucket = self._sizes()
         real = self._resized(self._sample, size)
         exact, padded = self._run(real), self._run(self._resized(real, bucket, self._policy.fills))
-        moved = _moved(exact, padded)
+        moved = moved_axes(exact, padded)
         if moved is not None and set(moved.values()) <= {(size, bucket)} and self._agree(padded, exact):
             for mask in self._masks(real):
                 if self._hides(mask, real, size, bucket):
@@ -154,15 +168,3 @@ def _crop(arrays: Sequence[Array], members: Sequence[tuple[int, int]], size: int
 
 def _sliced(padded: Array, exact: Array) -> Array:
     return padded[corner(exact.shape)] if padded.ndim == exact.ndim else padded
-
-
-def _moved(exact: Outputs, padded: Outputs) -> dict[tuple[str, int], tuple[int, int]] | None:
-    """The output axes whose size changed, with both sizes; None if a rank changed."""
-    if any(array.ndim != padded[name].ndim for name, array in exact.items()):
-        return None
-    return {
-        (name, axis): sizes
-        for name, array in exact.items()
-        for axis, sizes in enumerate(zip(array.shape, padded[name].shape, strict=True))
-        if sizes[0] != sizes[1]
-    }

@@ -1,6 +1,6 @@
 """Which axes are padded, to what sizes, and with what."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,8 +55,12 @@ class Padded:
     split: Split | None = None
 
 
+Study = Callable[[Axis, Sequence[int] | None, set[tuple[str, int]]], Axis]
+
+
 class Policy:
-    def __init__(self, traits: Traits, options: Options) -> None:
+    def __init__(self, traits: Traits, options: Options, study: Study | None = None) -> None:
+        """`study` completes a named axis of which the traits know too little."""
         self._traits = traits
         self.specs = [spec for spec in traits.inputs if spec.required]
         self._index = {spec.name: index for index, spec in enumerate(self.specs)}
@@ -67,8 +71,10 @@ class Policy:
                     if twin.sizes != sizes:
                         raise InputError(f"buckets gives different sizes to {twin.label} and {key!r}, one axis")
                     continue
+                if study is not None:
+                    axis = study(axis, sizes, {member for c in self.candidates for member in c.axis.inputs})
                 self.candidates.append(self._candidate(repr(key), axis, sizes, named=True))
-        if options.auto and traits.axes:
+        if options.auto and traits.axes and traits.opaque is None:
             axis = next((axis for axis in traits.axes if axis.obstacle is None), traits.axes[0])
             self.candidates.append(candidate := self._candidate(self.label(axis), axis, None, named=False))
             if axis.obstacle is not None:

@@ -55,6 +55,19 @@ class Promoter:
         """Whether shapes get lanes of their own: for a graph, or so that the engine never sees the shape change."""
         return self.obstacle is None or self._engine.traits.replans
 
+    def heed(self) -> None:
+        """After an opaque model has run, which may have shown that its graphs cannot be trusted."""
+        if self.obstacle is None and (opaque := self._engine.traits.opaque) and opaque.obstacle is not None:
+            self.obstacle = opaque.obstacle
+            self._catalog.forget_plans()
+            self.add_job(self._retire_all())
+
+    def _retire_all(self) -> Steps:
+        for bucket in list(self.built):
+            self._retire(bucket, None)
+        self._trim()
+        yield None
+
     def add_job(self, steps: Steps) -> None:
         def counted() -> Steps:
             try:
@@ -84,6 +97,7 @@ class Promoter:
             if candidate.trials >= _TRIES:
                 candidate.verdict = Verdict(False, f"its experiment could not run ({error})")
         finally:
+            self.heed()
             self._catalog.forget_plans()
             candidate.testing = False
         if candidate.named and candidate.verdict and not candidate.verdict.pads:
@@ -124,7 +138,7 @@ class Promoter:
         bucket.crowding = 0
         most = 4 if not bucket.device_seconds else 8 if bucket.device_seconds < _SHORT_SECONDS else 3
         traits, options = self._engine.traits, self._options
-        if bucket.shapes is None and (self.by_shape or traits.is_random):
+        if bucket.shapes is None and (self.by_shape or traits.is_random or traits.opaque):
             return
         if len(bucket.lanes) < (options.lanes or most) and options.graphs != "warmup":
             fits = bucket.lane_bytes <= self._budget.room_for_lanes()
@@ -145,12 +159,18 @@ class Promoter:
             while len(bucket.lanes) < max(lanes, self._options.lanes or 1):
                 build = Build(self._engine, self._pools, bucket, packing, arrays)
                 captures = self.obstacle is None and bucket.shapes is not None
+                if not captures and self._engine.traits.opaque:
+                    break
                 lane = yield from build.steps(captures=captures, is_first=not self._has_lane)
+                if self.obstacle is not None and captures:  # it was found meanwhile
+                    lane.retire()
+                    break
                 if not self._publish(bucket, lane, packing, build):
                     break
         except HeadraceError as error:
             self._note_failure(bucket, error)
         finally:
+            self.heed()
             bucket.building = False
             build = None  # type: ignore[assignment]
             self._trim()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from headrace.session.lanes import Bucket
 from headrace.session.router import Router
 from headrace.session.stopwatch import split
-from headrace.shapes.specs import Shape, format_bytes, format_shape
+from headrace.shapes.specs import Shape, format_bytes, format_names, format_shape
 
 _MOST_LINES = 80
 
@@ -28,6 +28,8 @@ def explain(router: Router) -> str:
 
 
 def _model_lines(router: Router) -> Iterator[str]:
+    if router.traits.opaque:
+        yield "The model's structure cannot be read, so only axes that `buckets` names are padded, after an experiment."
     if router.overridden is not None:
         yield f"Requests that give the optional input {router.overridden!r} take the engine's own call."
     if router.plain_reason is not None:
@@ -37,6 +39,8 @@ def _model_lines(router: Router) -> Iterator[str]:
         yield f"No graph is captured: {router.promoter.obstacle}."
     for candidate in router.policy.candidates:
         verdict = candidate.verdict
+        if router.traits.opaque and (tied := [f"{name}:{at}" for name, at in candidate.axis.inputs[1:]]):
+            yield f"{candidate.label} moves with {format_names(tied)}."
         if not router.promoter.by_shape:
             yield f"{candidate.label} is not padded: without graphs, padding would save nothing."
         elif verdict is None:
@@ -58,7 +62,7 @@ def _route(router: Router, bucket: Bucket) -> str:
     promoter = router.promoter
     if router.plain_reason is not None:
         return "plain"
-    if lanes := bucket.lanes:
+    if promoter.by_shape and (lanes := bucket.lanes):
         size = f"{_count(len(lanes), 'lane')} in {format_bytes(sum(lane.nbytes for lane in lanes))}"
         if promoter.obstacle is not None:
             return f"eager, on {size}, so that the engine sees no change of shape"

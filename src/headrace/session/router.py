@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -33,6 +34,7 @@ from headrace.session.policy import Policy
 from headrace.session.promoter import CROWDED, Promoter, snapshot
 from headrace.session.readout import Flight
 from headrace.session.stopwatch import Mark, Stopwatch
+from headrace.session.survey import Survey
 
 _AGING_MASK = 4096 - 1
 _PIECES_AHEAD = 4
@@ -51,16 +53,23 @@ class Counts:
 
 
 class Router:
-    def __init__(self, model: Any, device: Device, options: Options, engine: str, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: Any, device: Device, options: Options, engine: str, settings: Mapping[str, Any], example: Any
+    ) -> None:
         self.device, self.options, self.counts = device, options, Counts()
         is_host = device.driver.is_host
         self.is_direct = is_host and not options.named and options.graphs in ("auto", False)
         building = Pools(device, 1 << 62, PINNED_LIMIT)
-        self.engine = open_engine(engine, model, device, building, settings, instances=not self.is_direct)
+        self.engine = open_engine(
+            engine, model, device, building, settings, instances=not self.is_direct, example=example
+        )
         try:
             self.traits = traits = self.engine.traits
             self.budget = Budget(device, options.memory_limit, traits.weight_bytes, building)
-            self.policy = Policy(traits, options)
+            self.is_direct &= not (traits.compiles and options.graphs)
+            pads = options.graphs and traits.capture_obstacle is None
+            study = Survey(self.engine, traits.opaque.example).study if traits.opaque and pads else None
+            self.policy = Policy(traits, options, study)
         except BaseException:
             self.engine.close()
             raise
@@ -70,7 +79,8 @@ class Router:
         self.promoter = Promoter(self.engine, options, self.policy, self.catalog, self.budget, building)
         if self.is_direct:
             self.promoter.obstacle = _NO_GAIN
-        self.cold = ColdChoice(options.cold == "auto" and not (is_host or traits.is_random), traits.replans)
+        has_cpu = not (is_host or traits.is_random or traits.opaque)
+        self.cold = ColdChoice(options.cold == "auto" and has_cpu, traits.replans)
         self.plain_reason = traits.plain_reason or (_NO_GAIN if self.is_direct else None)
         self.stopwatch = Stopwatch(device)
         self.overridden: str | None = None
@@ -115,7 +125,8 @@ class Router:
         shapes = tuple(value.shape for value in values)
         nbytes = self.intake.check(self.intake.required, shapes)
         pads = self.plain_reason is None and self.promoter.by_shape
-        for candidate in self.policy.to_test(shapes) if pads or (self.options.named and not self.plain_reason) else ():
+        tests = pads or (self.options.named and not self.plain_reason and not self.traits.opaque)
+        for candidate in self.policy.to_test(shapes) if tests else ():
             self.promoter.test(candidate, values)
         return self.catalog.plan(key, shapes, nbytes, pads)
 
@@ -164,7 +175,8 @@ class Router:
         if self.traits.plain_reason is not None or (self.is_direct and host_to_host):
             self._note(plan.bucket)
             return self._plain(dict(zip(self._names, values, strict=True)), want, given, waits)
-        if not waits and not on_device and given is None:
+        deferred = not waits and not on_device and given is None
+        if deferred and (plan.split or not self.traits.opaque):  # workers would lose the order of requests
             copies = snapshot(values)
             return Chore(lambda: self._route(plan, copies, (), want, None, True).finish(), plan.nbytes)
         if (split := plan.split) is not None:
@@ -186,8 +198,10 @@ class Router:
                 bucket = promoter.any_shape
                 pending = self._at_exact_shape(plan, values, on_device, want, given, waits)
         except EngineError as error:
-            self._blame_inputs(dict(zip(self._names, values, strict=True)), error)
-            raise
+            blame = partial(self._raise, dict(zip(self._names, values, strict=True)), error)
+            return Chore(blame, 0) if deferred else blame()
+        finally:
+            promoter.heed()
         if bucket.crowding >= CROWDED and not self.is_direct:
             promoter.widen(bucket, values)
         if promoter.by_shape and not plan.bucket.lanes:
@@ -275,6 +289,8 @@ class Router:
                     self.pools.wait(tensor.ready)
             return results
 
+        if self.traits.opaque and not waits and given is None:
+            return _done_now(run)
         if given is None:
             return Chore(run, 0 if waits else sum(getattr(value, "nbytes", 0) for value in feed.values()))
         results = run()  # the uploads must be on the caller's stream before what it queues next
@@ -284,13 +300,14 @@ class Router:
         try:
             return dict(zip(want.names, self.engine.run(feed, want.names), strict=True))
         except EngineError as error:
-            self._blame_inputs(feed, error)
-            raise
+            self._raise(feed, error)
 
-    def _blame_inputs(self, feed: Mapping[str, Any], error: EngineError) -> None:
+    def _raise(self, feed: Mapping[str, Any], error: EngineError) -> NoReturn:
+        """The inputs are blamed if their sizes disagree."""
         shapes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray | Tensor)}
         if (disagreement := self.intake.disagreement(shapes)) is not None:
             raise disagreement from error
+        raise error
 
     def close(self) -> None:
         self.promoter.close()
@@ -304,6 +321,16 @@ class Router:
             with no_capture, suppress(DeviceError):  # after a fatal error nothing can be freed
                 step()
         self.catalog.forget_plans()
+
+
+def _done_now(run: Callable[[], Results]) -> Chore:
+    """In the order of the calls, with any error still left for the request's future."""
+    outcome: Future[Results] = Future()
+    try:
+        outcome.set_result(run())
+    except HeadraceError as error:
+        outcome.set_exception(error)
+    return Chore(outcome.result, 0)
 
 
 def _own_copy(value: Any, waits: bool) -> Any:

@@ -19,9 +19,10 @@ MOST_BYTES_IN_FLIGHT = 256 << 20
 
 
 class Session(Runner[Want]):
-    """Runs an ONNX model, given as a path, bytes or a `ModelProto`. Any number of threads may share it.
+    """Runs a model. Any number of threads may share it.
 
-    device: "auto" for the best there is, "cuda:N" or "cpu".
+    model: ONNX as a path, bytes or a `ModelProto`; or a PyTorch module, function, `ExportedProgram` or compiled .pt2.
+    device: "auto" for the best there is, "cuda:N", "hip:N" or "cpu".
     buckets: "auto" pads a batch axis where that is safe and pays; None pads nothing; a dict gives the sizes for each
         dimension name or "input:axis".
     pad: for an input, the number that pads an axis whose rows are not independent, or "edge". The default is 0.
@@ -30,7 +31,9 @@ class Session(Runner[Want]):
     cold: "auto" lets the CPU answer a new shape when it is sooner; "device" does not.
     lanes: the requests of one shape that may run at once. By default lanes are added as concurrency calls for them.
     memory_limit: bytes, or a size such as "2GiB", for weights, buffers, graphs and engine instances.
+    engine: "auto", "onnxruntime", "migraphx" or "torch".
     options: the engine's own.
+    example: for PyTorch, a feed that gives the inputs' names, types and ranks.
     """
 
     inputs: tuple[Spec, ...]
@@ -50,9 +53,10 @@ class Session(Runner[Want]):
         memory_limit: int | str | None = None,
         engine: str = "auto",
         options: Mapping[str, Any] | None = None,
+        example: Feed | None = None,
     ) -> None:
         checked = check_options(buckets, pad, lossy, graphs, cold, lanes, memory_limit)
-        self._router = router = Router(model, Device(device), checked, engine, options or {})
+        self._router = router = Router(model, Device(device), checked, engine, options or {}, example)
         self.inputs, self.outputs = router.traits.inputs, router.traits.outputs
         in_flight = min(MOST_BYTES_IN_FLIGHT, router.pools.pinned.limit // 4)
         super().__init__(router.device, in_flight, router.close)

@@ -13,17 +13,25 @@ _TRIES = 3
 
 
 def warm_up(router: Router, feeds: Iterable[Mapping[str, Any]], want: Want) -> None:
-    promoter, samples = router.promoter, []
+    promoter, opaque, samples = router.promoter, router.traits.opaque, []
 
     def wait_for_builder() -> None:
         builder.wait_until(lambda: not promoter.pending or promoter.closed)
 
+    if opaque:
+        opaque.notice_changes()
+        promoter.heed()
     for feed in feeds:
         converted = {name: on_host(value) for name, value in router.intake.convert(feed, None)[0].items()}
         if router.needs_plain(converted):
             router.run_plain(converted, want)
         else:
             samples.append([converted[name] for name in router.intake.names])
+            if opaque and opaque.obstacle is None:
+                try:
+                    opaque.rehearse(converted, want.names)
+                finally:
+                    promoter.heed()
             router.plan_for(samples[-1])  # which starts any experiment that decides the buckets
     wait_for_builder()
     while samples:
@@ -33,7 +41,7 @@ def warm_up(router: Router, feeds: Iterable[Mapping[str, Any]], want: Want) -> N
             samples += [split.cut(values, start) for start in {0, (split.size - 1) // split.piece * split.piece}]
             continue
         bucket = plan.bucket if promoter.by_shape else promoter.any_shape
-        builds = not router.is_direct and not router.traits.is_random
+        builds = not router.is_direct and not router.traits.is_random and (promoter.by_shape or not opaque)
         for _ in range(_TRIES if builds else 0):
             if len(bucket.lanes) < (router.options.lanes or 1) and (bucket.shapes is None or promoter.by_shape):
                 bucket.uses += 1
@@ -41,7 +49,7 @@ def warm_up(router: Router, feeds: Iterable[Mapping[str, Any]], want: Want) -> N
                 wait_for_builder()
         if plan.bucket.lanes:
             _allocate(router, router.plan_for(values), want)
-        elif not router.traits.is_random:
+        elif not router.traits.is_random and not opaque:
             router.run_plain(dict(zip(router.intake.names, values, strict=True)), want)
 
 

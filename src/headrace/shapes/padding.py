@@ -47,6 +47,12 @@ def pad(array: Array, shape: Shape, constant_axes: Set[int] = frozenset(), const
     return repeated
 
 
+def resize(array: Array, axis: int, size: int, constant_axes: Set[int] = frozenset(), constant: Any = 0) -> Array:
+    """Cut or pad along one axis."""
+    array = array[(*[slice(None)] * axis, slice(size))]
+    return pad(array, (*array.shape[:axis], size, *array.shape[axis + 1 :]), constant_axes & {axis}, constant)
+
+
 def corner_copies(region: Shape, target: Shape, source: Shape, itemsize: int) -> Iterator[Rows]:
     """Copy the first `region` of a contiguous tensor to the same place in one of another shape."""
     if 0 in region:

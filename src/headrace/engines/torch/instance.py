@@ -1,0 +1,71 @@
+"""The model on one of our streams."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+
+from headrace.device.graph import DriverGraph, Graph
+from headrace.device.stream import Stream
+from headrace.device.tensor import Tensor
+from headrace.engines.torch.compiler import Compiler, Forward
+from headrace.engines.torch.graph import TorchGraph
+from headrace.engines.torch.model import Model, Rehearsal, as_if_captured
+from headrace.engines.torch.tensors import CPU, Named, copies, lend, running_on, view
+from headrace.errors import CaptureError
+from headrace.shapes.specs import Array
+
+
+class TorchInstance:
+    """The shared one serves requests with the user's model. Any other holds one graph of the double."""
+
+    def __init__(self, model: Model, stream: Stream, compiler: Compiler | None = None, *, serves: bool = False) -> None:
+        self.stream, self._model, self._compiler, self._serves = stream, model, compiler, serves
+        self._audition: Rehearsal | None = None
+        self._compiled: Forward | None = None
+
+    def run(self, inputs: Mapping[str, Tensor | Array], outputs: Sequence[str]) -> list[Tensor]:
+        model, device = self._model, self.stream.device
+
+        def run() -> list[Tensor]:
+            with running_on(model.where, self.stream):
+                given, copy_out = copies(inputs, model.where), partial(lend, device=device, where=model.where)
+                if self._serves:
+                    return model.serve(given, outputs, copy_out)
+                return list(map(copy_out, self._prepare(given, outputs)))
+
+        return device.driver.execute(run, self.stream.handle)
+
+    def _prepare(self, inputs: Named, outputs: Sequence[str]) -> list[object]:
+        model = self._model
+        model.require_capturable()
+        self._audition = audition = model.audition(inputs)
+        model.require_capturable()
+        if self._compiler is not None:
+            self._compiled = self._compiler.compile(inputs)
+        results, audition.outputs = audition.outputs, {}
+        return model.pick(results, outputs)
+
+    def bind(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Callable[[], None]:
+        model, stream, audition = self._model, self.stream, self._audition
+        if audition is None:
+            raise CaptureError("a PyTorch model must have run on an instance before it is bound")
+        forward = self._compiled or model.forward
+        guise = as_if_captured if audition.asks else nullcontext
+        with running_on(model.where, stream):
+            sources = {name: view(tensor, model.where) for name, tensor in inputs.items()}
+            targets = {name: view(tensor, model.where) for name, tensor in outputs.items()}
+
+        def run() -> None:
+            with running_on(model.where, stream), guise():
+                # A build runs it several times over one upload.
+                results = forward({n: t.clone() for n, t in sources.items()} if audition.writes_inputs else sources)
+                for (name, target), result in zip(targets.items(), model.pick(results, list(targets)), strict=True):
+                    if (result.shape, result.dtype) != (target.shape, target.dtype):
+                        raise CaptureError(f"output {name!r} changed its shape or type between two runs")
+                    target.copy_(result)
+
+        return lambda: stream.device.driver.enqueue(run, stream.handle)
+
+    def capture(self, run: Callable[[], None]) -> Graph:
+        where = self._model.where
+        return DriverGraph(run, self.stream) if where == CPU else TorchGraph(run, self.stream, where)

@@ -1,0 +1,202 @@
+"""The user's model, which only requests run, and its double, which rehearsals and graphs run."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+
+from headrace.device.stream import Stream, no_capture
+from headrace.engines.torch.double import Double
+from headrace.engines.torch.frames import Frames
+from headrace.engines.torch.graph import give_back_memory, keep_workspaces
+from headrace.engines.torch.operators import Operators
+from headrace.engines.torch.package import Package
+from headrace.engines.torch.signature import name_outputs
+from headrace.engines.torch.source import Source
+from headrace.engines.torch.tensors import CPU, Named, from_array, running_on, to_array
+from headrace.errors import CaptureError, ClosedError, EngineError, HeadraceError, ModelError
+from headrace.shapes.compare import OTHER_KERNELS, agree
+from headrace.shapes.specs import Array, format_names
+
+T = TypeVar("T")
+log = logging.getLogger("headrace")
+_rehearsing = threading.RLock()
+"""PyTorch keeps part of a dispatch mode in globals."""
+
+
+@dataclass
+class Rehearsal:
+    outputs: Named
+    read: str | None
+    """Why the host takes part in the run."""
+    asks: bool
+    """Whether the model asks if it is being captured."""
+    writes_inputs: bool
+    weights: list[Any]
+    """Whatever memory a graph of it would point to."""
+
+
+@contextmanager
+def as_if_captured() -> Iterator[list[None]]:
+    """Models such as Transformers' take shortcuts that read values, unless they see a capture. Yields each asking."""
+    thread, asked = threading.get_ident(), list[None]()
+    with _rehearsing:
+        real = torch.cuda.graphs._cuda_isCurrentStreamCapturing
+
+        def answer() -> bool:
+            if threading.get_ident() != thread:
+                return bool(real())
+            asked.append(None)
+            return True
+
+        torch.cuda.graphs._cuda_isCurrentStreamCapturing = answer
+        try:
+            yield asked
+        finally:
+            torch.cuda.graphs._cuda_isCurrentStreamCapturing = real
+
+
+class Model:
+    def __init__(self, source: Source, where: Any, stream: Stream) -> None:
+        self.example, self.where, self._source, self._stream = source.example, where, source, stream
+        self.obstacle: str | None = None
+        self.double = Double(source.model)
+        self.names: list[str] = []
+        self._requests = threading.RLock()
+        self._draws = False
+        self._versioned = [tensor for tensor in self.double.tensors if not tensor.is_inference()]
+
+    def try_example(self) -> dict[str, Array]:
+        """Twice, which shows some state that is out of sight, as in native code."""
+        with running_on(self.where, self._stream):
+            inputs = {name: from_array(array, self.where) for name, array in self.example.items()}
+            first = _arrays(self.audition(inputs).outputs)
+            self.names = list(first)
+            if self.obstacle is None and not _agree(self.audition(inputs).outputs, first, 1):
+                self._rule_out("two runs of the example gave different results")
+        return first
+
+    def serve(self, inputs: Named, outputs: Sequence[str], copy_out: Callable[[Any], T]) -> list[T]:
+        """A user's request. Nothing says that a module may run on two threads, so they take turns."""
+        # PyTorch refuses to draw on a GPU while any graph is being captured.
+        with no_capture if self._draws and self.where != CPU else nullcontext(), self._requests:
+            before = self._versions()
+            try:
+                return list(map(copy_out, self.pick(self._call(self._source.model, inputs), outputs)))
+            finally:
+                if before != self._versions():
+                    self._rule_out("its tensors changed in place during a request")
+                self.notice_changes()
+
+    def forward(self, inputs: Named) -> Named:
+        """The double, unguarded, for shapes that have passed an audition."""
+        return self._call(self.double.model, inputs)
+
+    def pick(self, results: Named, outputs: Sequence[str]) -> list[Any]:
+        if missing := [name for name in outputs if name not in results]:
+            raise EngineError(f"the model gave {format_names(list(results))}, but its example gave {missing[0]!r}")
+        return [results[name] for name in outputs]
+
+    def rehearse(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+        return self._on_host(lambda: self.double, self.where, feed, outputs)
+
+    def rehearse_on_cpu(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+        return self._on_host(lambda: self._cpu_double, CPU, feed, outputs)
+
+    def audition(self, inputs: Named) -> Rehearsal:
+        """Rehearse as a capture would run. If nothing reads values, the same holds for all values of these shapes."""
+        captured = self._rehearse(self.double, self.where, inputs, as_if_captured)
+        if captured.read is not None:
+            self._rule_out(captured.read)
+        elif captured.asks and self.obstacle is None:
+            eager = self._rehearse(self.double, self.where, inputs)
+            if not _agree(captured.outputs, _arrays(eager.outputs), OTHER_KERNELS):
+                self._rule_out("it gives another result when it sees a capture")
+        return captured
+
+    def require_capturable(self) -> None:
+        self.notice_changes()
+        if self.obstacle is not None:
+            raise CaptureError(self.obstacle)
+
+    def close(self) -> None:
+        """Let go of the model, which a closed session's traits would otherwise keep."""
+        with _rehearsing, self._requests:
+            self._source = replace(self._source, model=None, call=_closed)
+            self.double, self._versioned = Double(None), []
+            vars(self).pop("_cpu_double", None)
+        if self.where != CPU:
+            with suppress(EngineError), running_on(self.where, self._stream):  # a lost device frees nothing
+                give_back_memory()
+
+    @cached_property
+    def _cpu_double(self) -> Double:
+        if self.where != CPU and isinstance(self._source.model, Package):
+            raise EngineError("the package was compiled for the GPU")
+        with running_on(self.where, self._stream):
+            return self.double if self.where == CPU else Double(self.double.model, CPU)
+
+    def _on_host(
+        self, double: Callable[[], Double], where: Any, feed: Mapping[str, Any], outputs: Sequence[str]
+    ) -> list[Any]:
+        with running_on(where, self._stream):
+            inputs = {name: from_array(feed[name], where) for name in self.example}
+            return [to_array(t) for t in self.pick(self._rehearse(double(), where, inputs).outputs, outputs)]
+
+    def _rehearse(self, double: Double, where: Any, inputs: Named, guise: Any = nullcontext) -> Rehearsal:
+        inputs = {name: tensor.clone() for name, tensor in inputs.items()}
+        operators = Operators(inputs, where, isinstance(double.model, Package))
+        frames = Frames(where, self._requests)
+        with _rehearsing, guise() as asked:
+            if where != CPU:
+                keep_workspaces(where)
+            try:
+                with operators, frames.watching():
+                    result = self._source.call(double.model, inputs)
+            finally:
+                self._draws |= operators.draws
+                changed = double.copies.changed()
+                if effect := operators.effect or frames.effect or (changed is not None and f"it changes {changed!r}"):
+                    self._rule_out(effect)
+        read, weights = operators.read or frames.read, list(operators.weights.values())
+        return Rehearsal(self._named(result), read, bool(asked), operators.writes_inputs, weights)
+
+    def _call(self, model: Any, inputs: Named) -> Named:
+        return self._named(self._source.call(model, inputs))
+
+    def _named(self, result: Any) -> Named:
+        try:
+            return name_outputs(result)
+        except HeadraceError as error:
+            raise (EngineError if self.names else ModelError)(str(error)) from None
+
+    def _versions(self) -> list[int]:
+        return [tensor._version for tensor in self._versioned]
+
+    def notice_changes(self) -> None:
+        with self._requests:
+            if self.obstacle is None and (name := self.double.originals.changed()) is not None:
+                self._rule_out(f"its {name!r} has changed since the session opened")
+
+    def _rule_out(self, reason: str) -> None:
+        if self.obstacle is None:
+            self.obstacle = reason
+            if self.names:
+                log.warning("This model runs eagerly from now on: %s.", reason)
+
+
+def _closed(model: Any, inputs: Named) -> Any:
+    raise ClosedError("the session is closed")
+
+
+def _arrays(tensors: Named) -> dict[str, Array]:
+    return {name: to_array(tensor) for name, tensor in tensors.items()}
+
+
+def _agree(actual: Named, expected: Mapping[str, Array], slack: float) -> bool:
+    return list(actual) == list(expected) and all(agree(to_array(actual[n]), a, slack) for n, a in expected.items())
