@@ -20,7 +20,7 @@ check: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-cache
 
 gpu: $(VENV)/has-torch
 	@$(BIN)/python -c "import headrace; headrace.Device('cuda')"

@@ -16,8 +16,9 @@ from benchmarks.footprint import MIB, footprint
 from benchmarks.machine import Machine
 from benchmarks.ort_peers import ort_run
 from benchmarks.results import Result, Row
-from benchmarks.timing import interleave, settle
+from benchmarks.settling import settle
 from benchmarks.workloads import Workload, adder, encoder, ocr, ranker, resnet
+from headrace.cli.timing import interleave
 
 MEMORY_LIMIT = 256 * MIB
 REQUESTS = 1_000_000

@@ -12,8 +12,9 @@ from benchmarks.agreement import Runner, arrays, rounding, verify
 from benchmarks.machine import Machine
 from benchmarks.ort_peers import ort_graph, ort_run
 from benchmarks.results import Result, Row
-from benchmarks.timing import interleave, settle
+from benchmarks.settling import settle
 from benchmarks.workloads import Feed, Workload, encoder, ranker, resnet, upscale
+from headrace.cli.timing import interleave
 
 SECONDS = 2.4
 COMPILED = "torch reduce-overhead"

@@ -12,8 +12,9 @@ from benchmarks.agreement import TF32, Outputs, Runner, arrays, compare, verify
 from benchmarks.machine import Machine
 from benchmarks.ort_peers import ort_run
 from benchmarks.results import Result, Row
-from benchmarks.timing import interleave, settle
+from benchmarks.settling import settle
 from benchmarks.workloads import Feed, encoder, ocr, ranker
+from headrace.cli.timing import interleave
 
 RANKER_REQUESTS = 20_000
 ENCODER_BUCKETS = {"batch_size": list(range(4, 33, 4)), "sequence_length": list(range(32, 129, 16))}

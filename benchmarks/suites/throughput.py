@@ -11,8 +11,9 @@ from benchmarks.agreement import Outputs, arrays, compare, rounding, verify
 from benchmarks.machine import Machine
 from benchmarks.ort_peers import ort_run
 from benchmarks.results import Result, Row
-from benchmarks.timing import interleave, settle
+from benchmarks.settling import settle
 from benchmarks.workloads import Feed, Workload, chain, encoder, resnet, upscale
+from headrace.cli.timing import interleave
 
 THREADS = 8
 WINDOW = 32
