@@ -52,7 +52,7 @@ def open_engine(
 
 def _is_for_torch(model: Any) -> bool:
     if isinstance(model, str | os.PathLike):
-        return os.fsdecode(model).lower().endswith(".pt2")
+        return os.fsdecode(model).lower().endswith((".pt2", ".pt", ".pth"))
     exported = getattr(sys.modules.get("torch.export"), "ExportedProgram", ())  # whoever made one has imported it
     return callable(model) or isinstance(model, exported)
 

@@ -45,6 +45,8 @@ class Traits:
     """Inputs that the engine reads on the host."""
     replans: bool = False
     """Whether a change of shape is likely to be slow on the device."""
+    builds_each_shape: bool = False
+    """Whether a new shape on the device waits for a compiler, so that timing others tells nothing."""
     is_random: bool = False
     """Whether each run advances a generator, so that only the user's requests may run it."""
     shares_statistics: bool = False

@@ -54,6 +54,8 @@ class Pipeline(Runner[Itinerary]):
         self.inputs = tuple(self._inputs.values())
         self._required = [spec.name for spec in self.inputs if spec.required]
         self._sessions = list(dict.fromkeys(s.step for s in self._stages if isinstance(s.step, Session)))
+        self._in_order = any(session._router.traits.opaque for session in self._sessions)
+        """Whether a stage may have state, so that workers must not reorder its requests."""
         self._idle = deque(_Track() for _ in range(_TRACKS))
         self._requests = 0
         self._seen: set[object] = set()
@@ -96,7 +98,7 @@ class Pipeline(Runner[Itinerary]):
     def _start(self, feed: Feed, want: Itinerary, stream: Stream | None, waits: bool) -> Pending:
         check_names(feed, self._inputs, self._required)
         self._requests += 1
-        if not waits and stream is None and (want.occupies_a_thread or self._is_new(feed)):
+        if not waits and stream is None and not self._in_order and (want.occupies_a_thread or self._is_new(feed)):
             copies = {name: self._own_copy(value) for name, value in feed.items()}
             nbytes = sum(getattr(value, "nbytes", 0) for value in copies.values())
             return Chore(lambda: self._queue(copies, want, None, True).finish(), nbytes)

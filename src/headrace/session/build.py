@@ -7,7 +7,6 @@ from time import perf_counter
 import numpy as np
 
 from headrace.device.pool import Pools
-from headrace.device.stream import no_capture
 from headrace.device.tensor import Tensor
 from headrace.engines.protocol import Engine
 from headrace.errors import CaptureError, HeadraceError
@@ -100,8 +99,7 @@ class Build:
                 stream.synchronize()
         yield CAPTURE
         try:
-            with no_capture:
-                lane.graph = lane.instance.capture(run)
+            lane.graph = lane.instance.capture(run)
         except HeadraceError:
             yield None
             with suppress(HeadraceError):

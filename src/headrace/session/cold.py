@@ -10,9 +10,9 @@ _GUESS_SECONDS = 1.0
 
 
 class ColdChoice:
-    def __init__(self, allowed: bool, suspect: bool) -> None:
+    def __init__(self, allowed: bool, suspect: bool, certain: bool) -> None:
         """A model is `suspect` if a change of shape may make the engine plan again."""
-        self.allowed, self._suspect = allowed, suspect
+        self.allowed, self._suspect, self._certain = allowed, suspect, certain
         self.new_shape_seconds: float | None = None
         self.cpu_seconds_per_byte: float | None = None
         self.probing = False
@@ -24,11 +24,11 @@ class ColdChoice:
         if not (self.allowed and self._suspect) or (plan.shapes == self._last and not self.probing):
             return False
         on_cpu = (self.cpu_seconds_per_byte or 0) * plan.nbytes
-        return self.probing or on_cpu < (self.new_shape_seconds or _GUESS_SECONDS)
+        return self._certain or self.probing or on_cpu < (self.new_shape_seconds or _GUESS_SECONDS)
 
     def wants_probe(self, plan: Plan) -> bool:
         """Whether to time this shape on the device, in the background. One shape alone is built instead."""
-        is_unknown = self.new_shape_seconds is None and not self.probing
+        is_unknown = self.new_shape_seconds is None and not (self.probing or self._certain)
         return is_unknown and self._cpu_runs > 2 and plan.bucket.requests == 1 and plan.shapes != self._last
 
     def ran_on_cpu(self, plan: Plan, seconds: float) -> None:

@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from headrace.check.observer import Work
+from headrace.check.watch import watch
 from headrace.device.device import PINNED_LIMIT, Device
 from headrace.device.pool import Pools
 from headrace.device.staging import inspect
@@ -80,7 +82,7 @@ class Router:
         if self.is_direct:
             self.promoter.obstacle = _NO_GAIN
         has_cpu = not (is_host or traits.is_random or traits.opaque)
-        self.cold = ColdChoice(options.cold == "auto" and has_cpu, traits.replans)
+        self.cold = ColdChoice(options.cold == "auto" and has_cpu, traits.replans, traits.builds_each_shape)
         self.plain_reason = traits.plain_reason or (_NO_GAIN if self.is_direct else None)
         self.stopwatch = Stopwatch(device)
         self.overridden: str | None = None
@@ -238,7 +240,7 @@ class Router:
     def _on_cpu(self, plan: Plan, values: list[Any], want: Want) -> Chore | None:
         feed, started = dict(zip(self._names, values, strict=True)), perf_counter()
         try:
-            results = dict(zip(want.names, self.engine.run_on_cpu(feed, want.names), strict=True))
+            results = _call_engine(self.engine.run_on_cpu, feed, want)
         except EngineError:
             self.cold.allowed = self.counts.cpu_runs > 0  # otherwise the model, not the request, is likely at fault
             return None
@@ -298,7 +300,7 @@ class Router:
 
     def run_plain(self, feed: Mapping[str, Any], want: Want) -> Results:
         try:
-            return dict(zip(want.names, self.engine.run(feed, want.names), strict=True))
+            return _call_engine(self.engine.run, feed, want)
         except EngineError as error:
             self._raise(feed, error)
 
@@ -321,6 +323,13 @@ class Router:
             with no_capture, suppress(DeviceError):  # after a fatal error nothing can be freed
                 step()
         self.catalog.forget_plans()
+
+
+def _call_engine(run: Callable[..., list[Any]], feed: Mapping[str, Any], want: Want) -> Results:
+    if not watch.observers:
+        return dict(zip(want.names, run(feed, want.names), strict=True))
+    with watch.on_host(Work("engine run")):
+        return dict(zip(want.names, run(feed, want.names), strict=True))
 
 
 def _done_now(run: Callable[[], Results]) -> Chore:

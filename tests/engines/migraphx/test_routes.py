@@ -54,7 +54,6 @@ def test_the_cpu_answers_while_the_builder_compiles_without_the_gil(start, fake)
 
 
 @on_standin
-@pytest.mark.xfail(strict=True, reason="the cold route compiles a new shape when it expects the CPU to be slower")
 def test_no_estimate_sends_a_host_request_to_the_compiler(start, fake, device):
     session = start(DENSE, cold="auto", buckets=None, graphs="warmup")
     for count in (1, 2) * 12:

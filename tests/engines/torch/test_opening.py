@@ -67,5 +67,5 @@ def test_no_file_is_unpickled(tmp_path):
         archive.write(tmp_path / "saved.pt", "custom/data/constants/custom_obj_0")
     for name in ("saved.pt", "exported.pt2", "custom.pt2"):
         with pytest.raises(hr.ModelError, match=r"pickle.*load it yourself"):
-            hr.Session(tmp_path / name, "cpu", engine="torch", example=rows(2))
+            hr.Session(tmp_path / name, "cpu", example=rows(2))
     assert not (tmp_path / "sprung").exists()

@@ -160,6 +160,15 @@ def test_a_stateful_module_takes_one_request_at_a_time_in_order(open_model, grap
     assert sorted(itertools.chain(*seen)) == list(range(1, 61)) and model.count == 60
 
 
+def test_a_pipeline_keeps_the_order_and_its_warm_up_leaves_no_trace(open_model):
+    first = open_model(model := Wrapped(count, count=0), rows(2))
+    with hr.Pipeline([first, lambda output: {"y": output * 2}]) as pipeline:
+        pipeline.warmup(rows(2))
+        assert model.count == 0
+        futures = [pipeline.submit({"x": np.zeros((size, 4), np.float32)}) for size in range(1, 30)]
+        assert [future.result()["y"][0, 0] for future in futures] == list(range(2, 60, 2))
+
+
 def test_a_build_that_meets_state_leaves_it_alone(open_model, caplog):
     session = open_model(model := Wrapped(count_on_large_batches, count=0), rows(2))
     session.warmup(rows(2))

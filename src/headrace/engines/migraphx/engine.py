@@ -42,6 +42,7 @@ class MigraphxEngine:
             axes=tuple(trace_axes(parsed.proto)),
             capture_obstacle=obstacle,
             replans=True,
+            builds_each_shape=True,
             shares_statistics=shares_statistics(parsed.proto),
         )
         self._cpu: OnCpu | None = None
