@@ -29,8 +29,10 @@ soak (float[batch, length, 16] x) => (float[batch, length, 16] y, float[batch, 1
 BATCHES = range(1, 33)
 LENGTHS = (1, 2, 3, 5, 8, 13, 21, 34, 55, 200)
 """With the batch's ten sizes that is more buckets than a session keeps. The longest results are leased."""
-PHASE = 20_000
+PHASE = 5000
 """Requests until the busy lengths change, so that buckets are retired and built again throughout."""
+STEADY = {"lanes": 2, "cache_dir": False}
+"""Left to itself a session adds lanes for many minutes, up to its memory limit, and that would hide a leak."""
 FLAT = 16  # MiB
 
 
@@ -79,7 +81,7 @@ def soak(machine: Machine, threads: int, requests: float = inf, seconds: float =
     result, quarters = Result("soak", f"{threads} threads on one session"), [[], [], [], []]
     # On the CPU, `graphs` makes requests take the same routes as on a GPU, and one thread keeps its instances small.
     on_cpu = {} if machine.gpu else {"graphs": True, "options": {"intra_op_num_threads": 1}}
-    with hr.Session(_model(), machine.device, **on_cpu) as session, ThreadPoolExecutor(threads) as pool:
+    with hr.Session(_model(), machine.device, **STEADY, **on_cpu) as session, ThreadPoolExecutor(threads) as pool:
         traffic, start = Traffic(session, machine.device, threads), perf_counter()
         callers = [pool.submit(traffic.serve, number) for number in range(threads)]
         try:
@@ -113,7 +115,7 @@ def main(arguments: list[str] | None = None) -> int:
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--seconds", type=float, default=180, help="default: %(default)s")
     length.add_argument("--requests", type=int)
-    parser.add_argument("--threads", type=int, default=16, help="default: %(default)s")
+    parser.add_argument("--threads", type=int, default=8, help="default: %(default)s")
     parser.add_argument("--json", type=Path, metavar="PATH")
     parser.add_argument("--device", choices=["cuda:0", "cpu"], help="default: the GPU if there is one")
     args = parser.parse_args(arguments)

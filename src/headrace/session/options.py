@@ -15,6 +15,7 @@ _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 Buckets = Literal["auto"] | Mapping[str, Iterable[int] | Literal["auto"]] | None
 Graphs = bool | Literal["auto", "warmup"]
 Cold = Literal["auto", "device"]
+Staging = Literal["copied", "mapped"]
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,20 @@ class Options:
     cold: Cold
     lanes: int | None
     memory_limit: int | None
+    staging: Staging
+    staging_threads: int | None
 
 
 def check_options(
-    buckets: Buckets, pad: object, lossy: object, graphs: Graphs, cold: Cold, lanes: object, memory_limit: object
+    buckets: Buckets,
+    pad: object,
+    lossy: object,
+    graphs: Graphs,
+    cold: Cold,
+    lanes: object,
+    memory_limit: object,
+    staging: Staging,
+    staging_threads: Any,
 ) -> Options:
     if not isinstance(buckets, Mapping):
         _one_of("buckets", buckets, "auto", None, also="or a dict of sizes by dimension name or 'input:axis'")
@@ -51,6 +62,8 @@ def check_options(
         cold,
         int(lanes) if isinstance(lanes, Integral) else None,
         _bytes(memory_limit),
+        staging,
+        staging_threads,
     )
 
 

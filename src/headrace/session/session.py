@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from os import PathLike
+from typing import Any, Literal
 
 from headrace.device.device import Device
 from headrace.device.stream import Stream
 from headrace.session import report
 from headrace.session.futures import Pending
 from headrace.session.intake import Want, choose_outputs
-from headrace.session.options import Buckets, Cold, Graphs, check_options
-from headrace.session.router import Router
+from headrace.session.opening import open_router
+from headrace.session.options import Buckets, Cold, Graphs, Staging
 from headrace.session.runner import Feed, Outputs, Runner
 from headrace.session.warmup import warm_up
 from headrace.shapes.specs import Spec
@@ -34,6 +35,10 @@ class Session(Runner[Want]):
     engine: "auto", "onnxruntime", "migraphx" or "torch".
     options: the engine's own.
     example: for PyTorch, a feed that gives the inputs' names, types and ranks.
+    staging: "mapped" lets a graph read and write pinned memory in place of two copies, which can suit small requests.
+    staging_threads: the most threads that gather a large request.
+    plan: a `Plan` from `tune`, or its path. It sets the keywords that are left at their defaults.
+    cache_dir: where what is learned is kept for the next start. By default the user's cache folder; False for nowhere.
     """
 
     inputs: tuple[Spec, ...]
@@ -54,9 +59,29 @@ class Session(Runner[Want]):
         engine: str = "auto",
         options: Mapping[str, Any] | None = None,
         example: Feed | None = None,
+        staging: Staging = "copied",
+        staging_threads: int | None = None,
+        plan: Any = None,
+        cache_dir: str | PathLike[str] | Literal[False] | None = None,
     ) -> None:
-        checked = check_options(buckets, pad, lossy, graphs, cold, lanes, memory_limit)
-        self._router = router = Router(model, Device(device), checked, engine, options or {}, example)
+        self._router = router = open_router(
+            model,
+            Device(device),
+            buckets=buckets,
+            pad=pad,
+            lossy=lossy,
+            graphs=graphs,
+            cold=cold,
+            lanes=lanes,
+            memory_limit=memory_limit,
+            engine=engine,
+            options=options,
+            example=example,
+            staging=staging,
+            staging_threads=staging_threads,
+            plan=plan,
+            cache_dir=cache_dir,
+        )
         self.inputs, self.outputs = router.traits.inputs, router.traits.outputs
         in_flight = min(MOST_BYTES_IN_FLIGHT, router.pools.pinned.limit // 4)
         super().__init__(router.device, in_flight, router.close)
