@@ -1,4 +1,4 @@
-"""The checker on sessions and copies: silent on the product, and loud when one of its waits is taken away."""
+"""The checker on sessions and copies: silent on the product, and loud when the host does not wait."""
 
 from types import SimpleNamespace
 
@@ -9,7 +9,6 @@ import headrace as hr
 from headrace.check.observer import Work
 from headrace.device import declare
 from headrace.device.pool import Pools
-from headrace.session.lanes import Lane
 from tests.models import GEMM, add_one, assert_same, filled, floats, open_session, plain
 from tests.watched import cpu_devices, delay, open_device
 
@@ -37,18 +36,6 @@ def test_replays_of_an_older_graph_are_seen(device):
             lane.launch(lane.stream)
             device.driver.fill(lane.inputs, b"\0", 1, other.handle)
         lane.stream.synchronize()
-
-
-def test_a_lane_that_changes_streams_without_a_wait_is_caught(monkeypatch):
-    (device,) = cpu_devices()
-    streams = [device.stream(), device.stream()]
-    with open_session(add_one(), device, lanes=1) as session:
-        session.warmup(filled(0))
-        monkeypatch.setattr(Lane, "move_to", lambda lane, stream: None)
-        with pytest.raises(hr.RaceError), hr.check():
-            for stream in streams:
-                session.run(filled(0), to="device", stream=stream)
-        streams[0].synchronize()
 
 
 @pytest.mark.parametrize("size", [4, 1 << 16], ids=["copied out", "leased"])

@@ -91,7 +91,7 @@ def test_slices_and_events_are_bounded_and_the_events_given_back(path, monkeypat
         for _ in range(100):
             device.driver.fill(block.address, b"\0", 1, stream.handle)
     assert len(slices(path, "host") + slices(path, "device")) == 50 and dropped(path) == 150
-    assert calls["create_event"] == calls["destroy_event"] == 22
+    assert calls["create_event"] == calls["destroy_event"] == 21
     stream.synchronize()
 
 

@@ -58,7 +58,6 @@ class Timer:
     def _now(self) -> tuple[Handle, float]:
         idle = self._driver.create_stream()
         try:
-            self._driver.synchronize(self._record(idle))  # a stream's first use is slow
             event = self._record(idle)
             self._driver.synchronize(event)
             return event, perf_counter()
