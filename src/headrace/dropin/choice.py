@@ -18,7 +18,7 @@ Providers = dict[str, dict[str, str]]
 """Each provider's options, in order of precedence."""
 
 _KEYWORDS = {"buckets": "auto", "pad": None, "lossy": False, "graphs": "auto", "cold": "auto"}
-_KEYWORDS |= {"lanes": None, "memory_limit": None}
+_KEYWORDS |= {"lanes": None, "memory_limit": None, "staging": "copied", "staging_threads": None}
 _PROVIDER_OBSTACLES = {
     "enable_cuda_graph": "captures its own graphs",
     "trt_cuda_graph_enable": "captures its own graphs",
