@@ -50,7 +50,6 @@ def _written_late(device: Device, writer: Stream, values: Array) -> Tensor:
     """A tensor that does not know of its last write, which is queued behind other copies."""
     source, target, scratch = (device.upload(array, writer) for array in (values, ~values, values))
     ballast = device.pinned(_SIZE, np.uint8)
-    writer.synchronize()
     for _ in range(_BUSY_COPIES):
         copy(scratch, ballast, stream=writer)
     device.driver.copy(target.address, source.address, _SIZE, writer.handle)
