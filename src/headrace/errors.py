@@ -37,5 +37,9 @@ class ClosedError(HeadraceError):
     """A session used after `close()`, or a device used in a forked child."""
 
 
+class BusyError(HeadraceError):
+    """A request that found the queue full, from a caller who chose not to wait. Nothing of it was started."""
+
+
 class RaceError(HeadraceError):
     """Two accesses to the same bytes, at least one a write, with nothing to order them. Only `check()` raises it."""
