@@ -15,6 +15,7 @@ from headrace.session.builder import CAPTURE
 from headrace.session.futures import Results
 from headrace.session.intake import Want
 from headrace.session.lanes import Bucket, Lane
+from headrace.session.options import Options
 from headrace.session.packing import Packing
 from headrace.session.plan import Plan
 from headrace.shapes.compare import OTHER_KERNELS, agree, variant
@@ -26,8 +27,17 @@ _POISON = b"\xff"  # NaN as a float
 
 
 class Build:
-    def __init__(self, engine: Engine, pools: Pools, bucket: Bucket, packing: Packing, sample: list[Array]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        pools: Pools,
+        bucket: Bucket,
+        packing: Packing,
+        sample: list[Array],
+        options: Options | None = None,
+    ) -> None:
         """The sample has the packing's shapes."""
+        self._options = options
         self._engine, self._pools, self._bucket, self._packing, self._sample = engine, pools, bucket, packing, sample
         self._device = pools.device.device
         names = tuple(dict.fromkeys(spec.name for spec in engine.traits.outputs))
