@@ -5,7 +5,7 @@ from time import perf_counter
 from typing import TypeVar
 
 import headrace as hr
-from headrace.cli.timing import interleave
+from headrace.tune.timing import interleave
 
 T = TypeVar("T")
 

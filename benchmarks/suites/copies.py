@@ -9,7 +9,7 @@ import headrace as hr
 from benchmarks.agreement import WrongResultError
 from benchmarks.machine import Machine
 from benchmarks.results import Result, Row
-from headrace.cli.timing import interleave
+from headrace.tune.timing import interleave
 
 Copies = Mapping[str, Callable[[int], object]]  # each takes the index of its source
 

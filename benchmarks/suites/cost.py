@@ -18,7 +18,7 @@ from benchmarks.ort_peers import ort_run
 from benchmarks.results import Result, Row
 from benchmarks.settling import settle
 from benchmarks.workloads import Workload, adder, encoder, ocr, ranker, resnet
-from headrace.cli.timing import interleave
+from headrace.tune.timing import interleave
 
 MEMORY_LIMIT = 256 * MIB
 REQUESTS = 1_000_000

@@ -14,7 +14,7 @@ from benchmarks.ort_peers import ort_graph, ort_run
 from benchmarks.results import Result, Row
 from benchmarks.settling import settle
 from benchmarks.workloads import Feed, Workload, encoder, ranker, resnet, upscale
-from headrace.cli.timing import interleave
+from headrace.tune.timing import interleave
 
 SECONDS = 2.4
 COMPILED = "torch reduce-overhead"

@@ -14,7 +14,7 @@ from benchmarks.ort_peers import ort_run
 from benchmarks.results import Result, Row
 from benchmarks.settling import settle
 from benchmarks.workloads import Feed, encoder, ocr, ranker
-from headrace.cli.timing import interleave
+from headrace.tune.timing import interleave
 
 RANKER_REQUESTS = 20_000
 ENCODER_BUCKETS = {"batch_size": list(range(4, 33, 4)), "sequence_length": list(range(32, 129, 16))}

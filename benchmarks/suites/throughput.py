@@ -13,7 +13,7 @@ from benchmarks.ort_peers import ort_run
 from benchmarks.results import Result, Row
 from benchmarks.settling import settle
 from benchmarks.workloads import Feed, Workload, chain, encoder, resnet, upscale
-from headrace.cli.timing import interleave
+from headrace.tune.timing import interleave
 
 THREADS = 8
 WINDOW = 32

@@ -9,9 +9,9 @@ import pytest
 
 import headrace as hr
 from headrace.cli.floor import Floor
-from headrace.cli.timing import take_turns
 from headrace.device.pool import Pools
 from headrace.engines import open_engine
+from headrace.tune.timing import take_turns
 from tests.models import DEPTHWISE, EXACT, assert_same, floats, model, plain
 
 BENCH = ("bench", "gemm.onnx", "--seconds", "0.05", "--device", "cpu")

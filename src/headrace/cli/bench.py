@@ -18,7 +18,6 @@ from headrace.cli.files import as_arrays
 from headrace.cli.floor import Floor
 from headrace.cli.plot import check_plot, write_plot
 from headrace.cli.terminal import printable, show, table, working
-from headrace.cli.timing import Timing, take_turns
 from headrace.device.device import PINNED_LIMIT
 from headrace.device.pool import Pools
 from headrace.engines import open_engine
@@ -26,6 +25,7 @@ from headrace.engines.protocol import Engine
 from headrace.errors import HeadraceError, InputError
 from headrace.session.session import Session
 from headrace.shapes.compare import difference, is_exact
+from headrace.tune.timing import Timing, take_turns
 
 Runner = Callable[[Feed], Mapping[str, Any]]
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from headrace.cli import driver_checks, flags
 from headrace.cli.terminal import show, table, working
-from headrace.cli.timing import take_turns
 from headrace.device import staging
 from headrace.device.device import Device, copy
 from headrace.drivers import VENDORS, parse_name, rocm
@@ -21,6 +20,7 @@ from headrace.errors import HeadraceError
 from headrace.session.session import Session
 from headrace.shapes.compare import agree
 from headrace.shapes.specs import Array, format_bytes
+from headrace.tune.timing import take_turns
 
 NVIDIA_DRIVER, AMD_DRIVER = Path("/dev/nvidiactl"), Path("/dev/kfd")
 _EXTRAS = {"cuda": "cuda", "hip": "rocm"}

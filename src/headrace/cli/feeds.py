@@ -1,7 +1,8 @@
 """Requests for a model, from a file or made from its signature."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from headrace.cli import flags
 from headrace.cli.files import check_size, read_feed
+from headrace.engines.onnx.model import read, signature
 from headrace.errors import EngineError, InputError
 from headrace.session.session import Session
 from headrace.shapes.specs import Array, Shape, Spec, format_names, format_shape
@@ -24,22 +26,43 @@ _CONSTANTS = {r"mask": 1, r"token_type|segment|use_cache": 0, _SAMPLE_RATE: 16_0
 """By a pattern in the name of an input that is not floating-point."""
 
 
+def samples(
+    model: Path, files: Sequence[Path] | None, shapes: list[str] | None, values: list[str] | None
+) -> list[Feed]:
+    """A feed from each file, or some made from the signature. The model is not run."""
+    inputs, _ = signature(read(model)[1].graph)
+    return _feeds(inputs, files or (), shapes, values)
+
+
+def _feeds(
+    inputs: Sequence[Spec], files: Sequence[Path], shapes: list[str] | None, values: list[str] | None
+) -> list[Feed]:
+    if not files:
+        return make_feeds([spec for spec in inputs if spec.required], shapes, values)
+    if shapes or values:
+        raise InputError("--inputs gives the shapes and values; drop it, or drop --shape and --value")
+    return [read_feed(file, inputs) for file in files]
+
+
 def prepare(session: Session, file: Path | None, shapes: list[str] | None, values: list[str] | None) -> list[Feed]:
     """Feeds of one shape, the first of which the session has run."""
-    if file is not None:
-        if shapes or values:
-            raise InputError("--inputs gives the shapes and values; drop it, or drop --shape and --value")
-        session.run(feed := read_feed(file, session.inputs))
-        return [feed]
-    feeds = make_feeds([spec for spec in session.inputs if spec.required], shapes, values)
-    try:
+    feeds = _feeds(session.inputs, [file] if file else [], shapes, values)
+    with blaming(feeds[0], is_made_up=file is None):
         session.run(feeds[0])
+    return feeds
+
+
+@contextmanager
+def blaming(feed: Feed, *, is_made_up: bool) -> Iterator[None]:
+    try:
+        yield
     except EngineError as error:
+        if not is_made_up:
+            raise
         raise InputError(
-            f"the model failed on made-up inputs ({in_words(feeds[0])}); give sizes with --shape NAME=SIZE, "
+            f"the model failed on made-up inputs ({in_words(feed)}); give sizes with --shape NAME=SIZE, "
             f"constants with --value INPUT=NUMBER, or real inputs with --inputs FILE. {error}"
         ) from error
-    return feeds
 
 
 def in_words(feed: Feed, most: int = 6) -> str:

@@ -19,6 +19,9 @@ Graphs = Annotated[bool | None, Option("--graphs/--no-graphs", help="Capture eve
 Inputs = Annotated[
     Path | None, Option("--inputs", metavar="FILE", help="An .npy or .npz, in place of inputs made from the signature.")
 ]
+Samples = Annotated[
+    list[Path] | None, Option("--inputs", metavar="FILE", help="A sample request, as .npy or .npz. Repeatable.")
+]
 Shapes = Annotated[
     list[str] | None,
     Option("--shape", metavar="NAME=SIZE", help="INPUT=1x3x48x320, DIMENSION=8 or INPUT:AXIS=320. Repeatable."),

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from headrace.cli.timing import Timing
 from headrace.errors import HeadraceError
+from headrace.tune.timing import Timing
 from headrace.writing import check_target, whole_file
 
 
