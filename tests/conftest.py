@@ -1,13 +1,16 @@
+import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import headrace as hr
+from tests.check.fixtures import no_swallowed_race  # noqa: F401
 from tests.hip import standin
 from tests.libraries import gpu, jax, library  # noqa: F401
 from tests.watched import open_device
 
+os.environ["HEADRACE_CACHE_DIR"] = "off"  # subprocesses inherit it
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")
 

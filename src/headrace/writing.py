@@ -32,12 +32,15 @@ def check_target(path: Path, suffixes: Sequence[str], *sources: Path | None) -> 
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[IO[bytes]]:
+def whole_file(path: Path, mode: int | None = None) -> Iterator[IO[bytes]]:
+    """`mode` holds whatever the umask is."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".headrace-{secrets.token_hex(8)}")
     try:
         with draft.open("xb") as file:
             try:
+                if mode is not None:
+                    os.fchmod(file.fileno(), mode)
                 yield file
                 file.close()
                 draft.replace(target)

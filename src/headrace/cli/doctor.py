@@ -205,7 +205,8 @@ def _self_test(name: str) -> Finding:
 
     model, random = probe.small_model(), np.random.default_rng(0)
     feeds: list[dict[str, Array]] = [{"x": random.random((rows, 8, 16, 16), np.float32)} for rows in (4, 3)]
-    with Session(model, name, graphs=True, cold="device", buckets={"n": [4]}) as session, Session(model, "cpu") as cpu:
+    start = partial(Session, model, cache_dir=False)
+    with start(name, graphs=True, cold="device", buckets={"n": [4]}) as session, start("cpu") as cpu:
         session.warmup(*feeds)
         agrees = all(agree(session.run(feed)["y"], cpu.run(feed)["y"], _TF32_SLACK) for feed in feeds)
         if not agrees:

@@ -25,22 +25,18 @@ def open_engine(
     example: Mapping[str, Any] | None = None,
 ) -> Engine:
     """`instances` says whether more than the shared instance may be asked for."""
-    if name not in _NAMES:
-        raise InputError(f"unknown engine {name!r}; use {', '.join(map(repr, _NAMES))}")
-    if name == "torch" or _is_for_torch(model):
-        if name not in ("auto", "torch"):
-            raise InputError(f"engine={name!r} runs only ONNX models, and this one is for PyTorch; use 'auto'")
+    name = engine_for(name, model, device, options)
+    if name == "torch":
         with _needing("torch"):
             from headrace.engines.torch.engine import TorchEngine
         return TorchEngine(model, device, pools, options, example, instances=instances)
     if example is not None:
         raise InputError("example= is for PyTorch models; an ONNX model declares its own inputs, so leave it out")
-    on_amd = device.driver.kind == "hip"
-    if name == "migraphx" or (name == "auto" and (on_amd or "target" in options)):
+    if name == "migraphx":
         from headrace.engines.migraphx.engine import MigraphxEngine
 
         return MigraphxEngine(model, device, pools, options)
-    if on_amd:
+    if device.driver.kind == "hip":
         raise DeviceError(
             f"engine='onnxruntime' cannot run on {device.name}: its MIGraphX provider takes no stream of ours; "
             "use engine='migraphx', or device='cpu'"
@@ -50,7 +46,19 @@ def open_engine(
     return OrtEngine(model, device, pools, options, instances=instances)
 
 
-def _is_for_torch(model: Any) -> bool:
+def engine_for(name: str, model: Any, device: Device, options: Mapping[str, Any]) -> str:
+    if name not in _NAMES:
+        raise InputError(f"unknown engine {name!r}; use {', '.join(map(repr, _NAMES))}")
+    if is_for_torch(model):
+        if name not in ("auto", "torch"):
+            raise InputError(f"engine={name!r} runs only ONNX models, and this one is for PyTorch; use 'auto'")
+        return "torch"
+    if name != "auto":
+        return name
+    return "migraphx" if device.driver.kind == "hip" or "target" in options else "onnxruntime"
+
+
+def is_for_torch(model: Any) -> bool:
     if isinstance(model, str | os.PathLike):
         return os.fsdecode(model).lower().endswith((".pt2", ".pt", ".pth"))
     exported = getattr(sys.modules.get("torch.export"), "ExportedProgram", ())  # whoever made one has imported it

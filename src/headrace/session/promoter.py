@@ -157,7 +157,7 @@ class Promoter:
             arrays = self._padded(bucket, [on_host(value) for value in sample])
             packing = Packing([a.shape for a in arrays], [a.dtype for a in arrays], self._policy.fills)
             while len(bucket.lanes) < max(lanes, self._options.lanes or 1):
-                build = Build(self._engine, self._pools, bucket, packing, arrays)
+                build = Build(self._engine, self._pools, bucket, packing, arrays, self._options)
                 captures = self.obstacle is None and bucket.shapes is not None
                 if not captures and self._engine.traits.opaque:
                     break

@@ -66,7 +66,7 @@ def read(model: object) -> tuple[Source, onnx.ModelProto]:
             raise ModelError(f"cannot read {source.label}: {error.strerror}") from error
     else:
         raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(model).__name__}")
-    proto, files = _parse(data, source.label), set()
+    proto, files = parse(data, source.label), set()
     for name in locations(tensors(proto)):
         if not (folder and (folder / name).exists()):
             fix = "put it beside the model" if folder else "load the model by its path"
@@ -76,7 +76,7 @@ def read(model: object) -> tuple[Source, onnx.ModelProto]:
     return replace(source, weight_files=frozenset(files), stamps=stamps), proto
 
 
-def _parse(data: bytes, label: str) -> onnx.ModelProto:
+def parse(data: bytes, label: str) -> onnx.ModelProto:
     if not data:
         raise ModelError(f"{label} is empty")
     if data.startswith(_LFS_POINTER):
@@ -122,9 +122,22 @@ def _spec(value: onnx.ValueInfoProto, required: bool) -> Spec:
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    for graph in graphs(model.graph):
-        yield from graph.initializer
-        yield from (field.t for node in graph.node for field in node.attribute)
+    """Wherever they lie, since any of them may name a file."""
+    fields = [field for function in model.functions for node in function.node for field in node.attribute]
+    fields += [field for function in model.functions for field in function.attribute_proto]
+    pending, sparse = [model.graph], list[onnx.SparseTensorProto]()
+    while pending or fields:
+        if pending:
+            graph = pending.pop()
+            yield from graph.initializer
+            sparse += graph.sparse_initializer
+            fields += [field for node in graph.node for field in node.attribute]
+        for field in fields:
+            yield from [field.t] * field.HasField("t") + list(field.tensors)
+            sparse += [field.sparse_tensor] * field.HasField("sparse_tensor") + list(field.sparse_tensors)
+            pending += [field.g] * field.HasField("g") + list(field.graphs)
+        fields = []
+    yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
 def locations(weights: Iterable[TensorProto]) -> set[str]:

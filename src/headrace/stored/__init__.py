@@ -1,0 +1,1 @@
+"""What outlives a process: plans, the cache and bundles."""

@@ -1,0 +1,70 @@
+"""What tells one model, or one machine, from another."""
+
+import os
+import platform
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from headrace.device.device import Device
+from headrace.drivers.versions import versions
+from headrace.engines import is_for_torch
+from headrace.engines.migraphx import hardware, library
+from headrace.errors import DeviceError, InputError
+from headrace.stored import bundle, digests
+
+IN_PYTHON = "python-"
+"""Starts the digest of a model whose code cannot be read. Such a digest catches a mix-up, and keys no cache entry."""
+_PACKAGES = "headrace numpy onnx onnxruntime onnxruntime-gpu onnxruntime-migraphx torch triton cuda-bindings"
+_PACKAGES += " nvidia-cudnn-cu13 nvidia-cublas nvidia-cuda-runtime rocm-bindings-hip"
+
+
+def model_digest(model: Any, memo: digests.Memo | None = None) -> str:
+    if isinstance(model, str | os.PathLike):
+        return bundle.read_plan(Path(model)).model if bundle.is_bundle(model) else digests.of_file(Path(model), memo)
+    if is_for_torch(model):
+        return IN_PYTHON + digests.key_of(_outline(model))
+    return digests.of_bytes(content(model))
+
+
+def content(model: Any) -> bytes:
+    """Of an ONNX model in memory."""
+    if isinstance(model, bytes | bytearray | memoryview):
+        return bytes(model)
+    if not hasattr(model, "SerializeToString"):
+        raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(model).__name__}")
+    return bytes(model.SerializeToString())
+
+
+def _outline(model: Any) -> list[Any]:
+    """Its name, and the names, shapes and types of its weights."""
+    model = getattr(model, "_orig_mod", model)
+    state = getattr(model, "state_dict", {})
+    tensors = (state() if callable(state) and not isinstance(model, type) else state) or {}
+    weights = tensors.items() if isinstance(tensors, dict) else ()
+    described = [(name, list(t.shape), str(t.dtype)) for name, t in weights if hasattr(t, "shape")]
+    return [getattr(model, "__qualname__", type(model).__qualname__), described]
+
+
+def machine(device: str | Device) -> dict[str, Any]:
+    driver = Device(device).driver
+    name = f"{platform.machine()} CPU" if driver.is_host else driver.description
+    found = {"kind": driver.kind, "device": name, "cores": os.cpu_count(), **versions(driver.kind), **_packages()}
+    with suppress(DeviceError):
+        loaded = library.load()
+        found["migraphx"] = "{}.{}.{}+{:.12}".format(*loaded.version, loaded.build)
+    if "hip" in found:  # many AMD GPUs share a name
+        found["device"] = ", ".join(map(str, hardware.identity(driver)[:3]))
+    return found
+
+
+@cache
+def _packages() -> dict[str, str]:
+    """Those installed, and not only those imported, so that every process on a machine says the same."""
+    found = {}
+    for name in _PACKAGES.split():
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found

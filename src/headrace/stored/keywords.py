@@ -1,0 +1,89 @@
+"""The keywords of a session that a plan may set, and that tell cache entries apart."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from headrace.errors import InputError
+from headrace.stored import documents
+
+PLANNED: dict[str, Any] = {
+    "engine": "auto",
+    "options": None,
+    "buckets": "auto",
+    "pad": None,
+    "lossy": False,
+    "graphs": "auto",
+    "cold": "auto",
+    "lanes": None,
+    "memory_limit": None,
+    "staging": "copied",
+    "staging_threads": None,
+}
+"""With their defaults."""
+
+_SWITCH = (True, False)
+_PROVIDER_SWITCH = (True, False, "0", "1")
+_THREADS = range(1025)
+_HARMLESS_OPTIONS: dict[str, Any] = {
+    "intra_op_num_threads": _THREADS,
+    "inter_op_num_threads": _THREADS,
+    "enable_cpu_mem_arena": _SWITCH,
+    "enable_mem_pattern": _SWITCH,
+    "enable_mem_reuse": _SWITCH,
+    "use_deterministic_compute": _SWITCH,
+    "session.intra_op.allow_spinning": (0, 1, "0", "1"),
+    "session.inter_op.allow_spinning": (0, 1, "0", "1"),
+    "arena_extend_strategy": ("kNextPowerOfTwo", "kSameAsRequested"),
+    "cudnn_conv_algo_search": ("EXHAUSTIVE", "HEURISTIC", "DEFAULT"),
+    "cudnn_conv_use_max_workspace": _PROVIDER_SWITCH,
+    "cudnn_conv1d_pad_to_nc1d": _PROVIDER_SWITCH,
+    "fuse_conv_bias": _PROVIDER_SWITCH,
+    "prefer_nhwc": _PROVIDER_SWITCH,
+    "use_tf32": _PROVIDER_SWITCH,
+    "target": ("gpu", "ref"),
+    "fp16": _SWITCH,
+    "bf16": _SWITCH,
+    "exhaustive_tune": _SWITCH,
+    "compile": _SWITCH,
+    "copy_weights": _SWITCH,
+}
+"""Engines also have options that write files, load code or take an address, and gain more with each version."""
+
+
+def check_harmless(options: Mapping[str, Any]) -> None:
+    for key, value in options.items():
+        if (valid := _HARMLESS_OPTIONS.get(key)) is None:
+            raise InputError(
+                f"a plan cannot set the engine option {key!r}; if it is spelt right, give it in Session's `options`"
+            )
+        if type(value) not in (bool, int, str) or value not in valid:
+            choices = f"0 to {valid[-1]}" if isinstance(valid, range) else ", ".join(map(repr, valid))
+            raise InputError(f"options[{key!r}] is {value!r:.80}; use {choices}")
+
+
+def chosen(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+
+    def is_default(value: Any, default: Any) -> bool:
+        is_empty = default is None and isinstance(value, Mapping) and not value
+        return is_empty or (type(value) is type(default) and value == default)
+
+    return {key: value for key, value in keywords.items() if key in PLANNED and not is_default(value, PLANNED[key])}
+
+
+def describe(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """In JSON's types, and whether that says everything about them."""
+    unreadable = []
+
+    def other(value: Any) -> str:
+        if isinstance(value, float) or hasattr(type(value), "__members__"):
+            return repr(value)
+        unreadable.append(value)
+        return type(value).__name__
+
+    described = documents.plain(chosen(keywords), other)
+    if isinstance(example := keywords.get("example"), Mapping):
+        described["example"] = {str(name): list(np.shape(value)) for name, value in example.items()}
+    return described, not unreadable
