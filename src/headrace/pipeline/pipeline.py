@@ -1,6 +1,6 @@
 """Sessions and functions as the stages of one request."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from typing import Any
@@ -10,10 +10,11 @@ from headrace.device.stream import Event, Stream
 from headrace.pipeline.itinerary import Itinerary, plan_itinerary
 from headrace.pipeline.trip import Trip, is_on_a_device
 from headrace.pipeline.wiring import Step, wire
+from headrace.session.dispatcher import Dispatcher
 from headrace.session.futures import Chore, Pending
 from headrace.session.intake import check_names, choose_outputs
 from headrace.session.runner import Feed, Outputs, Runner
-from headrace.session.session import MOST_BYTES_IN_FLIGHT, Session
+from headrace.session.session import MOST_BYTES_IN_FLIGHT, Session, total
 from headrace.shapes.specs import Spec
 
 _TRACKS = 3
@@ -60,7 +61,8 @@ class Pipeline(Runner[Itinerary]):
         self._requests = 0
         self._seen: set[object] = set()
         devices = sorted((session.device for session in self._sessions), key=lambda device: device.driver.is_host)
-        super().__init__(devices[0] if devices else Device("cpu"), MOST_BYTES_IN_FLIGHT)
+        dispatcher = Dispatcher(MOST_BYTES_IN_FLIGHT)
+        super().__init__(devices[0] if devices else Device("cpu"), dispatcher, dispatcher.close)
 
     def warmup(self, *feeds: Feed) -> None:
         """Run these feeds, and build each stage's bucket for the shapes that reach it."""
@@ -78,15 +80,13 @@ class Pipeline(Runner[Itinerary]):
             lines.append(f"S{stage.label[1:]} runs on {place}.")
             if isinstance(stage.step, Session):
                 lines += [f"  {line}" for line in stage.step.explain().splitlines()]
+                lines += ["  The pipeline's own requests are not merged."] * bool(stage.step._mergers)
         return "\n".join(lines)
 
     def stats(self) -> dict[str, int]:
-        """The sums over its sessions, but its own `requests` and the most `lanes` of any."""
-        each = [session.stats() for session in self._sessions]
-        totals = Counter[str]()
-        for stats in each:
-            totals.update(stats)
-        return {**totals, "requests": self._requests, "lanes": max((stats["lanes"] for stats in each), default=0)}
+        """The sums over its sessions, but its own `requests` and `refused`, and the most `lanes` of any."""
+        totals = total([session.stats() for session in self._sessions])
+        return totals | {"requests": self._requests, "refused": self._dispatcher.refused}
 
     def _choose(self, outputs: Outputs, to: str) -> Itinerary:
         asked = [outputs] if isinstance(outputs, str) else list(outputs or ())

@@ -127,7 +127,7 @@ class Trip:
             if warm_up:
                 step.warmup(feed)
             stream = None if branch is None or (alone and self._given is None) else self._streams[branch]
-            pending, names = step._start(feed, want, stream, branch is None), want.names
+            pending, names = step._router.start(feed, want, stream, branch is None), want.names
             if isinstance(pending, Flight):
                 self._pools, self._ends[pending.done.stream] = step._router.pools, pending.done
                 self.nbytes += pending.nbytes

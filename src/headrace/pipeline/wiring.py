@@ -58,6 +58,8 @@ def wire(steps: Iterable[Step], connect: Mapping[str, str]) -> tuple[list[Stage]
 
 def _stage(number: int, step: Step) -> Stage:
     if isinstance(step, Session):
+        if len(step.devices) > 1:
+            raise InputError(f"stage {number} is a session on several devices; make one pipeline for each device")
         inputs, outputs = ({spec.name: spec for spec in specs} for specs in (step.inputs, step.outputs))
         return Stage(step, f"stage {number} (the session that gives {format_names(list(outputs), 2)})", inputs, outputs)
     if not callable(step):

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 
 from headrace.device.device import FORKED
 
-_SERVANTS = ("headrace-builder", "headrace-waiter", "headrace-worker")
+_SERVANTS = ("headrace-builder", "headrace-merger", "headrace-waiter", "headrace-worker")
 """Threads that an ending waits for."""
 _CLOSED = "the session is closed"
 

@@ -9,8 +9,9 @@ from headrace.device.device import Device
 from headrace.device.stream import Stream, as_stream
 from headrace.errors import ClosedError, InputError
 from headrace.session.builder import builder
+from headrace.session.dispatcher import Dispatcher
 from headrace.session.ending import Ending
-from headrace.session.futures import Dispatcher, Future, Pending, Results
+from headrace.session.futures import Future, Pending, Results
 
 Feed = Mapping[str, Any]
 Outputs = Iterable[str] | None
@@ -19,16 +20,38 @@ Wanted = TypeVar("Wanted")
 _PER_THREAD_STREAM = 2
 
 
+class Streams:
+    """The callers' streams on one device."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._streams: dict[int, Stream] = {}
+
+    def adopt(self, stream: Any) -> Stream | None:
+        if stream is None:
+            return None
+        given = as_stream(self.device, stream)
+        if given.device is not self.device:
+            raise InputError(f"stream= is a stream of {given.device.name}, but the request runs on {self.device.name}")
+        if given is stream or isinstance(stream, int) or given.handle == _PER_THREAD_STREAM:
+            return given
+        # One object for each stream lets its order stand in for events. It keeps its owner, and so the handle, alive.
+        if len(self._streams) > 64:
+            self._streams.clear()
+        return self._streams.setdefault(given.handle, given)
+
+
 class Runner(ABC, Generic[Wanted]):
     device: Device
 
-    def __init__(self, device: Device, most_bytes: int, *ends: Callable[[], None]) -> None:
+    def __init__(self, device: Device, dispatcher: Dispatcher, *ends: Callable[[], None]) -> None:
+        """`ends` are the steps of `close`, with the dispatcher's among them."""
         self.device = device
         self._everything = self._choose(None, "host")
         self._wants: dict[object, Wanted] = {}
-        self._streams: dict[int, Stream] = {}
-        self._dispatcher = Dispatcher(most_bytes)
-        self._ending = Ending(self._dispatcher.close, *ends)
+        self._stream: Callable[[Any], Stream | None] = Streams(device).adopt
+        self._dispatcher = dispatcher
+        self._ending = Ending(*ends)
         weakref.finalize(self, self._ending.later).atexit = False
 
     @abstractmethod
@@ -48,11 +71,19 @@ class Runner(ABC, Generic[Wanted]):
         want = self._everything if outputs is None and to == "host" else self._want(outputs, to)
         return self._start(feed, want, stream if stream is None else self._stream(stream), True).finish()
 
-    def submit(self, feed: Feed, outputs: Outputs = None, *, to: To = "host", stream: Any = None) -> Future:
-        """As `run`, with a future. Host inputs have been read on return. It blocks only while too much is in flight."""
+    def submit(
+        self, feed: Feed, outputs: Outputs = None, *, to: To = "host", stream: Any = None, block: bool = True
+    ) -> Future:
+        """As `run`, with a future. Host inputs have been read on return.
+
+        While the queue is full it waits, or with `block=False` raises BusyError.
+        """
         self._enter()
         want, given = self._want(outputs, to), self._stream(stream)
-        return self._dispatcher.submit(lambda: self._start(feed, want, given, False), self)
+        self._dispatcher.admit(block)
+        if self._ending.reason:  # it may have waited
+            raise ClosedError(self._ending.reason)
+        return self._dispatcher.track(self._start(feed, want, given, False), self)
 
     def map(
         self, feeds: Iterable[Feed], outputs: Outputs = None, *, to: To = "host", stream: Any = None
@@ -94,16 +125,3 @@ class Runner(ABC, Generic[Wanted]):
                 self._wants.clear()
             want = self._wants[names, to] = self._choose(names, to)
         return want
-
-    def _stream(self, stream: Any) -> Stream | None:
-        if stream is None:
-            return None
-        given = as_stream(self.device, stream)
-        if given.device is not self.device:
-            raise InputError(f"stream= is a stream of {given.device.name}, but the request runs on {self.device.name}")
-        if given is stream or isinstance(stream, int) or given.handle == _PER_THREAD_STREAM:
-            return given
-        # One object for each stream lets its order stand in for events. It keeps its owner, and so the handle, alive.
-        if len(self._streams) > 64:
-            self._streams.clear()
-        return self._streams.setdefault(given.handle, given)

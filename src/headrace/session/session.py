@@ -1,29 +1,38 @@
 """A model on a device."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from os import PathLike
 from typing import Any, Literal
 
 from headrace.device.device import Device
 from headrace.device.stream import Stream
 from headrace.session import report
-from headrace.session.futures import Pending
+from headrace.session.dispatcher import WINDOW, Dispatcher
+from headrace.session.futures import MOST_IN_FLIGHT, Pending
 from headrace.session.intake import Want, choose_outputs
+from headrace.session.merge.limits import Limits, Merge, check_merge, check_queue
+from headrace.session.merge.merger import Merger
 from headrace.session.opening import open_router
 from headrace.session.options import Buckets, Cold, Graphs, Staging
+from headrace.session.router import Router
 from headrace.session.runner import Feed, Outputs, Runner
+from headrace.session.spread import Spread, check_copyable, choose_devices, on_the_host
 from headrace.session.warmup import warm_up
 from headrace.shapes.specs import Spec
 
 MOST_BYTES_IN_FLIGHT = 256 << 20
+_BATCHES_IN_FLIGHT = 4
 
 
 class Session(Runner[Want]):
     """Runs a model. Any number of threads may share it.
 
     model: ONNX as a path, bytes or a `ModelProto`; or a PyTorch module, function, `ExportedProgram` or compiled .pt2.
-    device: "auto" for the best there is, "cuda:N", "hip:N" or "cpu".
+    device: "auto" for the best there is, "cuda:N", "hip:N" or "cpu"; or a list, to send each request to the least busy.
     buckets: "auto" pads a batch axis where that is safe and pays; None pads nothing; a dict gives the sizes for each
         dimension name or "input:axis".
     pad: for an input, the number that pads an axis whose rows are not independent, or "edge". The default is 0.
@@ -31,6 +40,9 @@ class Session(Runner[Want]):
     graphs: "auto" captures on a GPU, True on the CPU too, "warmup" only inside `warmup`, False never.
     cold: "auto" lets the CPU answer a new shape when it is sooner; "device" does not.
     lanes: the requests of one shape that may run at once. By default lanes are added as concurrency calls for them.
+    merge: let concurrent requests share a launch where that changes no result. True, or a dict with the longest
+        `wait` in seconds and the largest `batch` in rows.
+    queue: the submitted requests that may be in flight, before `submit` waits or raises BusyError.
     memory_limit: bytes, or a size such as "2GiB", for weights, buffers, graphs and engine instances.
     engine: "auto", "onnxruntime", "migraphx" or "torch".
     options: the engine's own.
@@ -47,7 +59,7 @@ class Session(Runner[Want]):
     def __init__(
         self,
         model: Any,
-        device: str | Device = "auto",
+        device: str | Device | Sequence[str | Device] = "auto",
         *,
         buckets: Buckets = "auto",
         pad: Mapping[str, Any] | None = None,
@@ -55,6 +67,8 @@ class Session(Runner[Want]):
         graphs: Graphs = "auto",
         cold: Cold = "auto",
         lanes: int | None = None,
+        merge: Merge = False,
+        queue: int | None = None,
         memory_limit: int | str | None = None,
         engine: str = "auto",
         options: Mapping[str, Any] | None = None,
@@ -64,9 +78,10 @@ class Session(Runner[Want]):
         plan: Any = None,
         cache_dir: str | PathLike[str] | Literal[False] | None = None,
     ) -> None:
-        self._router = router = open_router(
+        self.devices, limits, queue = tuple(choose_devices(device)), check_merge(merge), check_queue(queue)
+        open_on = partial(
+            open_router,
             model,
-            Device(device),
             buckets=buckets,
             pad=pad,
             lossy=lossy,
@@ -82,10 +97,35 @@ class Session(Runner[Want]):
             plan=plan,
             cache_dir=cache_dir,
         )
+        self._routers: list[Router] = []
+        with ExitStack() as on_failure:
+            for each in self.devices:
+                self._routers.append(router := open_on(each))
+                on_failure.callback(router.close)
+                if len(self.devices) > 1:
+                    check_copyable(router.traits)
+            on_failure.pop_all()
+        self._router = self._routers[0]
         self.inputs, self.outputs = router.traits.inputs, router.traits.outputs
-        in_flight = min(MOST_BYTES_IN_FLIGHT, router.pools.pinned.limit // 4)
-        super().__init__(router.device, in_flight, router.close)
-        self._start = router.start  # type: ignore[method-assign,assignment]  # one call fewer on every request
+        self._serve(limits, queue)
+
+    def _serve(self, limits: Limits | None, queue: int | None) -> None:
+        """Put in front of the routers only what was asked for, so that the rest costs a request nothing."""
+        routers, count = self._routers, len(self._routers)
+        most_bytes = min(MOST_BYTES_IN_FLIGHT, self._router.pools.pinned.limit // 4)
+        most, window = MOST_IN_FLIGHT, WINDOW
+        if limits is not None:
+            most = window = max(most, _BATCHES_IN_FLIGHT * limits.batch)
+        dispatcher = Dispatcher(most_bytes, queue or most * count, window * count, count)
+        self._mergers = mergers = [Merger(router, dispatcher, limits) for router in routers] if limits else []
+        starts = [merger.start for merger in mergers] or [router.start for router in routers]
+        spreads = [Spread(self.devices, starts)] if count > 1 else []
+        launchers = [merger.launcher for merger in mergers]
+        ends = [part.close for part in (*launchers, dispatcher, *spreads, *routers)]  # type: ignore[attr-defined]
+        super().__init__(self.devices[0], dispatcher, *ends)
+        if spreads:
+            self._stream = spreads[0].adopt
+        self._start = spreads[0].start if spreads else starts[0]  # type: ignore[method-assign,assignment]
 
     def _choose(self, outputs: Outputs, to: str) -> Want:
         return choose_outputs([spec.name for spec in self.outputs], outputs, to)
@@ -96,20 +136,47 @@ class Session(Runner[Want]):
     def warmup(self, *feeds: Feed) -> None:
         """Build the buckets of these feeds now, and wait for that and for any other build under way."""
         self._enter()
-        warm_up(self._router, feeds, self._everything)
+        if len(self.devices) > 1:  # another library's tensor can be read only on its own device
+            feeds = tuple(on_the_host(feed, self.devices) for feed in feeds)
+        for router in self._routers:
+            warm_up(router, feeds, self._everything)
+        for merger in self._mergers:
+            merger.warm_up(feeds, self._everything)
 
     def explain(self) -> str:
-        """Which axes are padded, which route each shape takes, and why."""
-        return report.explain(self._router)
+        """Which axes are padded, which route each shape takes, whether requests are merged, and why."""
+        accounts = [report.explain(router) for router in self._routers]
+        for index, merger in enumerate(self._mergers):
+            accounts[index] += f"\n{merger.explain()}"
+        return "\n".join(accounts)
 
     def stats(self) -> dict[str, int]:
-        router, promoter = self._router, self._router.promoter
-        return {
-            **asdict(router.counts),
-            "builds": promoter.builds,
-            "building": promoter.pending,
-            "buckets": len(promoter.built),
-            "lanes": max(len(bucket.lanes) for bucket in [promoter.any_shape, *promoter.built]),
-            **asdict(router.pools.traffic),
-            **router.budget.held(),
+        """The sums over its devices, but the most `lanes` of any."""
+        totals = total([_stats(router) for router in self._routers])
+        launchers = [merger.launcher for merger in self._mergers]
+        return totals | {
+            "requests": totals["requests"] + sum(launcher.uncounted for launcher in launchers),
+            "merged": sum(launcher.merged for launcher in launchers),
+            "merged_launches": sum(launcher.launches for launcher in launchers),
+            "refused": self._dispatcher.refused,
         }
+
+
+def total(each: Sequence[dict[str, int]]) -> dict[str, int]:
+    totals = Counter[str]()
+    for stats in each:
+        totals.update(stats)
+    return {**totals, "lanes": max((stats["lanes"] for stats in each), default=0)}
+
+
+def _stats(router: Router) -> dict[str, int]:
+    promoter = router.promoter
+    return {
+        **asdict(router.counts),
+        "builds": promoter.builds,
+        "building": promoter.pending,
+        "buckets": len(promoter.built),
+        "lanes": max(len(bucket.lanes) for bucket in [promoter.any_shape, *promoter.built]),
+        **asdict(router.pools.traffic),
+        **router.budget.held(),
+    }

@@ -1,0 +1,1 @@
+"""Concurrent requests that share a launch."""

@@ -1,0 +1,114 @@
+"""Whether a model's requests may share a launch: along which axis, and at which sizes."""
+
+from typing import Any, NamedTuple
+
+from headrace.errors import HeadraceError
+from headrace.session.builder import Steps
+from headrace.session.evidence import Experiment
+from headrace.session.policy import Candidate, Verdict
+from headrace.session.promoter import snapshot
+from headrace.session.router import Router
+
+_LARGEST_SURVEYED = 16
+"""Of an opaque model's axis that was named without sizes."""
+
+
+class Rows(NamedTuple):
+    """An axis whose rows are shown not to depend on each other."""
+
+    inputs: dict[int, int]
+    """For the index of each input that has the axis, where."""
+    outputs: dict[str, int]
+    sizes: tuple[int, ...]
+    """That a merged launch may have."""
+    most: int
+
+
+class Permit:
+    def __init__(self, router: Router, largest: int) -> None:
+        self._router, self._largest = router, largest
+        self.rows: Rows | None = None
+        self.reason: str | None = None
+        """Why requests will never be merged."""
+        self._setback: str | None = None
+        self._due = self._asked = 0
+        self._verdict: Verdict | None = None
+        self._testing = False
+        self._candidate = self._choose()
+
+    def _choose(self) -> Candidate | None:
+        traits, policy = self._router.traits, self._router.policy
+        known = [candidate for candidate in policy.candidates if candidate.axis.obstacle is None]
+        axis = known[0].axis if known else next((axis for axis in traits.axes if axis.obstacle is None), None)
+        if traits.plain_reason is not None:
+            self.reason = traits.plain_reason
+        elif traits.is_random:
+            self.reason = "the model draws random numbers or keeps state, so a result depends on the other requests"
+        elif traits.shares_statistics:
+            self.reason = "the model is quantized with a range that it takes from all the rows together"
+        elif traits.opaque and not known:
+            found = [f"{candidate.label}: {candidate.axis.obstacle}" for candidate in policy.candidates]
+            self.reason = found[0] if found else "the model's structure cannot be read; name its batch axis in buckets"
+        elif axis is None:
+            found = [f"{policy.label(axis)}: {axis.obstacle}" for axis in traits.axes]
+            self.reason = found[0] if found else "the model has no dynamic axis"
+        elif known:
+            return known[0]
+        else:
+            index = {spec.name: number for number, spec in enumerate(policy.specs)}
+            members = tuple((index[name], at) for name, at in axis.inputs)
+            return Candidate(policy.label(axis), axis, members, None, named=False)
+        return None
+
+    def has_lapsed(self) -> bool:
+        """Any run of an opaque model may show that it has state."""
+        if (opaque := self._router.traits.opaque) and opaque.obstacle is not None:
+            self.rows, self.reason = None, opaque.obstacle
+        return self.reason is not None
+
+    def ask(self, values: list[Any], now: bool = False) -> None:
+        """While there is neither an axis nor a reason: start the experiment on these inputs, or read its verdict."""
+        if (candidate := self._candidate) is None or self.has_lapsed() or self.rows:
+            return
+        if self._router.traits.opaque:  # the router surveys a named axis, with hostile neighbours and at each size
+            if (verdict := candidate.verdict) is not None:
+                self._decide(candidate, verdict, verdict.pads)
+            return
+        self._asked += 1
+        shapes = [value.shape for value in values]
+        is_due = now or self._asked > self._due
+        if is_due and not self._testing and candidate.size(shapes) and all(map(all, shapes)):
+            self._testing = True
+            self._router.promoter.add_job(self._test(candidate, snapshot(values)))
+
+    def _test(self, candidate: Candidate, sample: list[Any]) -> Steps:
+        router = self._router
+        try:
+            verdict = Experiment(router.engine, router.policy, router.options, candidate, sample).judge()
+            self._decide(candidate, verdict, verdict.splits)
+        except HeadraceError as error:  # the request may have been a bad one, so a later one is tried, ever more rarely
+            self._setback, self._due = str(error), 2 * self._asked - 1
+        finally:
+            self._testing = False
+        yield None
+
+    def _decide(self, candidate: Candidate, verdict: Verdict, apart: bool) -> None:
+        if not apart:
+            why = "a row gave another result alone than beside others" if verdict.pads else verdict.reason
+            self.reason = f"{candidate.label}: {why}"
+            return
+        largest = self._largest
+        if self._router.traits.opaque and not candidate.sizes:
+            largest = min(largest, _LARGEST_SURVEYED)
+        sizes = candidate.sizes or (*(1 << power for power in range((largest - 1).bit_length())), largest)
+        sizes = sizes[: sum(size < largest for size in sizes) + 1]
+        self._verdict = verdict
+        self.rows = Rows(dict(candidate.members), dict(candidate.axis.outputs), sizes, min(largest, sizes[-1]))
+
+    def explain(self) -> str:
+        if self.has_lapsed() or self._candidate is None:
+            return f"Requests are not merged: {self.reason}."
+        if self.rows is None or self._verdict is None:
+            state = f"could not run ({self._setback})" if self._setback else "awaits a request"
+            return f"Requests are not merged yet: the experiment {'is running' if self._testing else state}."
+        return f"Requests are merged along {self._candidate.label}, up to {self.rows.most}: {self._verdict.reason}."

@@ -1,0 +1,143 @@
+"""One model on several devices: where each request goes."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+
+from headrace.device.device import Device
+from headrace.device.stream import Event, Stream
+from headrace.device.tensor import Tensor
+from headrace.engines.protocol import Traits
+from headrace.errors import DeviceError, InputError
+from headrace.session.futures import Chore, Future, Pending, Promise, Results
+from headrace.session.intake import Want
+from headrace.session.runner import Streams
+
+Start = Callable[[Any, Want, Stream | None, bool], Pending]
+
+
+def choose_devices(device: Any) -> list[Device]:
+    if not isinstance(device, list | tuple):
+        return [Device(device)]
+    if not device:
+        raise InputError("device=[] names no device; use a name such as 'cuda:0', or a list of them")
+    devices = [Device(each) for each in device]
+    if twice := next((each for each in devices if devices.count(each) > 1), None):
+        raise InputError(f"device= names {twice.name} twice; name it once, and use lanes= to run more at a time on it")
+    return devices
+
+
+def check_copyable(traits: Traits) -> None:
+    if traits.opaque or traits.is_random:
+        what = "is a PyTorch model, which may keep state" if traits.opaque else "draws random numbers"
+        raise InputError(
+            f"device= names several devices, but the model {what}, so that its copies would not act as one; "
+            "open one session for each device"
+        )
+
+
+def _holds(device: Device, value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.device is device
+    if (driver := device.driver).is_host:
+        return False
+    if hasattr(value, "__dlpack_device__"):
+        return tuple(map(int, value.__dlpack_device__())) == driver.dlpack_device
+    interface = getattr(value, "__cuda_array_interface__", None)
+    return bool(interface and interface["data"][0] and driver.owns(interface["data"][0]))
+
+
+def on_the_host(feed: Any, devices: Sequence[Device]) -> Any:
+    if not isinstance(feed, Mapping):
+        return feed
+    homes = {name: device for name, value in feed.items() for device in devices if _holds(device, value)}
+    return {name: homes[name].upload(value).numpy() if name in homes else value for name, value in feed.items()}
+
+
+class _Work:
+    """A request that has no event yet. It counts until it is finished or dropped."""
+
+
+class _Post:
+    def __init__(self, device: Device, start: Start) -> None:
+        self.device, self.start, self.streams = device, start, Streams(device)
+        self.ends: deque[Event | Future] = deque()
+        self.work: WeakSet[_Work] = WeakSet()
+
+    def load(self) -> int:
+        """Requests end nearly in order, so only the oldest are asked."""
+        ends = self.ends
+        while ends:
+            with suppress(DeviceError):  # its request reports it
+                if not ends[0].done():
+                    break
+            ends.popleft()
+        return len(ends) + len(self.work)
+
+
+class Spread:
+    def __init__(self, devices: Sequence[Device], starts: Sequence[Start]) -> None:
+        self._posts = [_Post(device, start) for device, start in zip(devices, starts, strict=True)]
+        self._turns = deque(self._posts)
+        self._choosing = threading.Lock()
+
+    def start(self, feed: Any, want: Want, given: Stream | None, waits: bool) -> Pending:
+        """As a router's."""
+        work, home = _Work(), self._post_of(given.device) if given else self._home(feed)
+        with self._choosing:
+            loads = {post: post.load() for post in self._turns}
+            post = home or min(loads, key=loads.__getitem__)
+            self._turns.rotate(-1 - self._turns.index(post))  # equals take turns, so that all stay built and warm
+            post.work.add(work)
+        try:
+            pending = post.start(feed, want, given, waits)
+        except BaseException:
+            post.work.discard(work)
+            raise
+        if (end := pending.future if type(pending) is Promise else pending.done) is None:
+            return Chore(partial(_finish, pending, post, work), pending.nbytes)
+        post.ends.append(end)
+        post.work.discard(work)
+        return pending
+
+    def _home(self, feed: Any) -> _Post | None:
+        """Where the request's first tensor on one of our devices is."""
+        values = feed.values() if isinstance(feed, Mapping) else ()
+        tensors = [value for value in values if type(value) is not np.ndarray]
+        return next((post for value in tensors for post in self._posts if _holds(post.device, value)), None)
+
+    def _post_of(self, device: Device) -> _Post | None:
+        return next((post for post in self._posts if post.device is device), None)
+
+    def adopt(self, stream: Any) -> Stream | None:
+        """A caller's stream, as one of its own device."""
+        if stream is None:
+            return None
+        if isinstance(stream, Stream):
+            post = self._post_of(stream.device)
+        else:  # PyTorch's and CuPy's
+            index = getattr(stream, "device_index", getattr(stream, "device_id", None))
+            post = next(
+                (p for p in self._posts if p.device.driver.index == index and not p.device.driver.is_host), None
+            )
+        if post is None:
+            names = ", ".join(post.device.name for post in self._posts)
+            raise InputError(f"stream={stream!r} is not known to be on one of {names}; pass ours, PyTorch's or CuPy's")
+        return post.streams.adopt(stream)
+
+    def close(self) -> None:
+        for post in self._posts:
+            post.ends.clear()
+
+
+def _finish(pending: Pending, post: _Post, work: _Work) -> Results:
+    try:
+        return pending.finish()
+    finally:
+        post.work.discard(work)
