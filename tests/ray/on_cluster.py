@@ -1,0 +1,149 @@
+"""The tests that need a cluster. test_cluster.py runs them, inside sealed.py's namespaces."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+from http.client import HTTPConnection
+
+import numpy as np
+import onnx
+import pyarrow
+import pytest
+import ray
+from ray import serve
+from ray.cluster_utils import Cluster
+
+import headrace as hr
+from headrace.ray import Predictor, deployment, ship
+from tests.models import GEMM, assert_same, floats, plain
+from tests.ray import sealed
+
+ROWS = 96
+X = floats(ROWS, 4)
+EXPECTED = plain(GEMM)({"x": X})["y"]
+AWAY = {"resources": {"away": 1}}
+"""On the node that the driver is not on."""
+ONE_THREAD = {"options": {"intra_op_num_threads": 1}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    assert os.getpid() == 1 and socket.if_nameindex() == [(1, "lo")], "run these with `python -m tests.ray.sealed`"
+    with socket.socket() as control:  # loopback is still down, so this shows that attempts are counted
+        control.connect_ex(("127.0.0.1", 1))
+    assert sealed.unroutable() == 1
+    sealed.raise_loopback()
+    nodes = Cluster(shutdown_at_exit=False)
+    local = {"node_ip_address": "127.0.0.1", "include_dashboard": False, "include_log_monitor": False}
+    nodes.add_node(num_cpus=0, resources={"TPU": 0}, no_monitor=True, **local)
+    nodes.add_node(num_cpus=2, num_gpus=1, resources={"TPU": 0, "away": 8}, **local)
+    ray.init(nodes.address)
+    yield
+    ray.shutdown()
+    nodes.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def reaches_for_no_other_host():
+    before = sealed.unroutable()
+    yield
+    assert sealed.unroutable() == before
+
+
+@pytest.fixture
+def shipped(tmp_path):
+    """With external weights, of which no file is left."""
+    (folder := tmp_path / "driver").mkdir()
+    onnx.save(onnx.load_from_string(GEMM), folder / "m.onnx", save_as_external_data=True, size_threshold=0)
+    assert len(list(folder.iterdir())) == 2
+    shipment = ship(folder / "m.onnx")
+    shutil.rmtree(folder)
+    return shipment
+
+
+def test_two_nodes_started_on_loopback_and_tried_no_other_address():
+    assert [(node["Alive"], node["NodeManagerAddress"]) for node in ray.nodes()] == [(True, "127.0.0.1")] * 2
+    assert sealed.unroutable() == 1
+
+
+def test_killing_a_worker_in_a_job_loses_and_repeats_no_row(shipped, tmp_path):
+    victim = tmp_path / "victim"
+
+    class Stalling(Predictor):
+        """Its first life stops within the third of four blocks, having answered some of that block's batches."""
+
+        def __call__(self, batch):
+            results = super().__call__(batch)
+            if 60 in batch["id"] and not victim.is_symlink():
+                victim.symlink_to(str(os.getpid()))
+                time.sleep(600)
+            return results | {"process": np.full(len(batch["id"]), os.getpid())}
+
+    blocks = [pyarrow.table({"id": ids, "x": list(X[ids])}) for ids in np.split(np.arange(ROWS), 4)]
+    dataset = ray.data.from_arrow(blocks).map_batches(
+        Stalling,
+        fn_constructor_args=[shipped],
+        fn_constructor_kwargs=ONE_THREAD,
+        batch_size=8,
+        compute=ray.data.ActorPoolStrategy(size=1),
+        **AWAY,
+    )
+    with ThreadPoolExecutor() as threads:
+        job = threads.submit(dataset.take_all)
+        while not victim.is_symlink():
+            assert not wait([job], 0.05).done, job.result()
+        os.kill(killed := int(os.readlink(victim)), signal.SIGKILL)
+        rows = sorted(job.result(), key=lambda row: row["id"])
+    assert [row["id"] for row in rows] == list(range(ROWS))
+    assert rows[0]["process"] == killed != rows[60]["process"]
+    assert_same({"y": np.stack([row["y"] for row in rows])}, {"y": EXPECTED})
+
+
+def test_a_path_that_workers_have_needs_no_other_argument(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(GEMM)
+    dataset = ray.data.from_numpy(X).rename_columns({"data": "x"})
+    results = dataset.map_batches(Predictor, fn_constructor_args=[str(tmp_path / "model.onnx")]).take_batch(ROWS)
+    assert_same(results, {"y": EXPECTED})
+
+
+def test_a_worker_takes_the_gpu_that_it_was_given_or_fails(shipped):
+    @ray.remote(num_gpus=1)
+    def predict():
+        predictor = Predictor(shipped, cold="device")
+        return predictor.session.device.name, predictor({"x": X})
+
+    if (best := hr.devices()[0]) == "cpu":  # the node only claims to have one
+        with pytest.raises(hr.DeviceError, match="Ray gave this worker GPU '0', which cannot be used"):
+            ray.get(predict.remote())
+    else:
+        device, results = ray.get(predict.remote())
+        assert device == best
+        assert_same(results, {"y": EXPECTED}, tolerance=1e-2)
+
+
+def post(body):
+    with closing(HTTPConnection("127.0.0.1", 8000)) as connection:
+        connection.request("POST", "/", body)
+        response = connection.getresponse()
+        return response.status, json.load(response)
+
+
+def test_a_deployment_answers_each_caller_by_handle_and_over_http(shipped):
+    serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1"})
+    handle = serve.run(deployment(ray_actor_options=AWAY).bind(shipped, merge=True, **ONE_THREAD))
+    answers = [handle.run.remote({"x": row[None]}) for row in X]
+    bad = handle.run.remote({"x": X[:, :3]})
+    assert_same({"y": np.concatenate([answer.result()["y"] for answer in answers])}, {"y": EXPECTED})
+    with pytest.raises(hr.InputError, match="'x' has shape"):
+        bad.result()
+    status, results = post(json.dumps({"x": X.tolist()}))
+    assert status == 200
+    assert_same({"y": np.float32(results["y"])}, {"y": EXPECTED})
+    for body, words in [('{"z": [1]}', "no input 'z'"), ("[1]", "a feed is a dict"), ("{", "line 1")]:
+        status, results = post(body)
+        assert status == 400 and words in results["error"]
