@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import threading
 from collections import deque
@@ -18,16 +17,18 @@ from numpy.typing import DTypeLike
 from headrace.check.observer import Ledger
 from headrace.check.watch import watch
 from headrace.device import declare, transfer
+from headrace.device.asked import checked
 from headrace.device.foreign import is_foreign, take_in
 from headrace.device.host import host_array
 from headrace.device.memory import Borrowed, Uses, is_unused
 from headrace.device.pool import Pool, Pools, pinned_lease
+from headrace.device.scratch import Scratch
 from headrace.device.stream import Event, Stream, as_stream, no_capture
 from headrace.device.tensor import Tensor
 from headrace.drivers import open_driver, parse_name
 from headrace.drivers.protocol import Driver, Handle
 from headrace.errors import ClosedError, InputError
-from headrace.shapes.specs import Array, DType, Shape, format_shape
+from headrace.shapes.specs import Array
 
 PINNED_LIMIT = 1 << 30
 LEASE_FROM = 128 << 10
@@ -90,7 +91,7 @@ class Device:
         return Stream(self, self.ledger.add_stream(handle))
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Tensor:
-        dims, kind = _checked(shape, dtype)
+        dims, kind = checked(shape, dtype)
         tensor = Tensor(self, self.usable().own.device.take(prod(dims) * kind.itemsize), dims, kind)
         if watch.observers:
             declare.host_access("reuse of the block", writes=[tensor])
@@ -98,12 +99,16 @@ class Device:
 
     def pinned(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
         """An uninitialised array that is copied to and from the device with no staging."""
-        dims, kind = _checked(shape, dtype)
+        dims, kind = checked(shape, dtype)
         lease = self.usable().own.pinned.take(prod(dims) * kind.itemsize)
         array = host_array(lease.address, dims, kind, lease)
         if watch.observers:
             declare.host_access("reuse of the block", writes=[array])
         return array
+
+    def scratch(self, stream: Any = None, *, limit: int | None = None, synchronous: bool = False) -> Scratch:
+        """A scope for `with`, whose tensors end with it. They may take `limit` bytes in all."""
+        return Scratch(self.usable(), self.stream() if stream is None else as_stream(self, stream), limit, synchronous)
 
     def upload(self, array: Any, stream: Any = None) -> Tensor:
         """A new tensor with the values of anything that `copy` reads."""
@@ -184,19 +189,6 @@ class Device:
         if len(self._intakes) < 8:
             self._intakes.append(self.stream())
         return self._intakes[-1]
-
-
-def _checked(shape: int | Sequence[int], dtype: DTypeLike) -> tuple[Shape, DType]:
-    try:
-        dims = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
-        kind = np.dtype(dtype)
-    except TypeError as error:
-        raise InputError(f"cannot make a tensor of shape {shape!r} and type {dtype!r}: {error}") from error
-    if min(dims, default=0) < 0 or prod(dims) * kind.itemsize >= 1 << 48:
-        raise InputError(f"cannot make a tensor of shape {format_shape(dims)}")
-    if kind.hasobject or kind.kind in "SUT" or not kind.isnative:
-        raise InputError(f"a tensor holds numbers in the machine's byte order, not {kind}")
-    return dims, kind
 
 
 def copy(target: Any, source: Any, *, stream: Any = None) -> Event:
