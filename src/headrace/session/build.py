@@ -1,29 +1,33 @@
 """Making one lane: an engine instance of its own, warmed, captured and checked."""
 
-from collections.abc import Generator, Iterator
+import logging
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from time import perf_counter
 
 import numpy as np
 
+from headrace.device.graph import Graph
 from headrace.device.pool import Pools
 from headrace.device.tensor import Tensor
 from headrace.engines.protocol import Engine
-from headrace.errors import CaptureError, HeadraceError
+from headrace.errors import CaptureError, CaptureInterruptedError, EngineError, HeadraceError
 from headrace.session import routes
 from headrace.session.builder import CAPTURE
 from headrace.session.futures import Results
 from headrace.session.intake import Want
 from headrace.session.lanes import Bucket, Lane
+from headrace.session.mapped import Mapped
 from headrace.session.options import Options
 from headrace.session.packing import Packing
 from headrace.session.plan import Plan
-from headrace.shapes.compare import OTHER_KERNELS, agree, variant
+from headrace.shapes.compare import OTHER_KERNELS, agree, is_exact, variant
 from headrace.shapes.layout import Layout
 from headrace.shapes.specs import Array
 
 _WARM_RUNS = 3
 _POISON = b"\xff"  # NaN as a float
+log = logging.getLogger("headrace")
 
 
 class Build:
@@ -37,7 +41,9 @@ class Build:
         options: Options | None = None,
     ) -> None:
         """The sample has the packing's shapes."""
-        self._options = options
+        self._maps = options is not None and options.staging == "mapped"
+        if options is not None and options.staging_threads:
+            packing.threads = options.staging_threads
         self._engine, self._pools, self._bucket, self._packing, self._sample = engine, pools, bucket, packing, sample
         self._device = pools.device.device
         names = tuple(dict.fromkeys(spec.name for spec in engine.traits.outputs))
@@ -60,10 +66,13 @@ class Build:
                 _check(self.expected, plain, OTHER_KERNELS, "a second instance of the engine")
             if captures:
                 yield from self._capture(lane)
+            if captures and self._maps:
+                yield from self._map(lane)
         except BaseException:
             lane.retire()
             raise
         lane.nbytes = max(self._nbytes, sum(buffer.block.size for buffer in lane.buffers))
+        lane.nbytes += lane.mapped.block.block.size if lane.mapped else 0
         return lane
 
     @contextmanager
@@ -108,22 +117,50 @@ class Build:
                 bucket.launch_seconds = perf_counter() - started
                 stream.synchronize()
         yield CAPTURE
-        try:
-            lane.graph = lane.instance.capture(run)
-        except HeadraceError:
-            yield None
-            with suppress(HeadraceError):
-                run()  # the engine's next run on this thread reports the failure once more
-            raise
+        lane.graph = yield from _record(lane, run, run)
         yield None
         with self._measuring():
             driver.fill(lane.outputs, _POISON, layout.size, stream.handle)
-            plan = Plan(tuple(array.shape for array in self._sample), 0, bucket)
-            flight = routes.replay(lane, plan, self._sample, (), self._want, None, False, self._pools)
-            assert flight is not None
-            _check(flight.finish(), self.expected, OTHER_KERNELS if self._engine.traits.compiles else 1, "its graph")
+            self._check_replay(lane)
         if not bucket.lanes:
             bucket.device_seconds = self._time_replay(lane)
+
+    def _check_replay(self, lane: Lane) -> None:
+        plan = Plan(tuple(array.shape for array in self._sample), 0, self._bucket)
+        flight = routes.replay(lane, plan, self._sample, (), self._want, None, False, self._pools)
+        assert flight is not None
+        _check(flight.finish(), self.expected, OTHER_KERNELS if self._engine.traits.compiles else 1, "its graph")
+
+    def _map(self, lane: Lane) -> Generator[bool | None, None, None]:
+        """The shape is the same, so the instance's first graph stays valid. If this one fails, the lane copies."""
+        assert lane.instance is not None
+        lane.mapped = mapped = Mapped(self._packing, self._bucket.outputs, self._pools, lane.working_memory)
+
+        def run() -> None:
+            lane.last = None
+            mapped.load(self._sample)
+            mapped.launch(lane.stream)
+            mapped.depart(Plan((), 0, self._bucket).readout(self._want), lane.stream, self._pools).finish()
+
+        try:
+            tensors, outputs = mapped.tensors(lane.stream)
+            mapped.binding = lane.instance.bind(routes.engine_inputs(self._engine.traits, tensors, []), outputs)
+            run()
+            # A driver takes a copy from pinned memory for a constant table. The check must see an input frozen so.
+            mapped.load([np.asarray(~a) if is_exact(a) else np.full_like(a, np.nan) for a in self._sample])
+            yield CAPTURE
+            mapped.graph = yield from _record(lane, mapped.binding, run)
+            yield None
+            for view in mapped.outputs.values():
+                view.reshape(-1).view(np.uint8).fill(_POISON[0])
+            assert mapped.is_free()  # or the check would take the other graph
+            with self._measuring():
+                self._check_replay(lane)
+        except CaptureInterruptedError:
+            raise
+        except (CaptureError, EngineError) as error:
+            lane.unmap()
+            log.warning('staging="mapped" does not suit this model, so its requests are copied: %s', str(error))
 
     def _time_replay(self, lane: Lane) -> float:
         driver, stream = self._device.driver, lane.stream.handle
@@ -139,6 +176,17 @@ class Build:
         finally:
             driver.destroy_event(start)
             driver.destroy_event(end)
+
+
+def _record(lane: Lane, run: Callable[[], None], rerun: Callable[[], None]) -> Generator[None, None, Graph]:
+    assert lane.instance is not None
+    try:
+        return lane.instance.capture(run)
+    except HeadraceError:
+        yield None
+        with suppress(HeadraceError):
+            rerun()  # the engine's next run on this thread reports the failure once more
+        raise
 
 
 def _check(actual: Results, expected: Results, slack: float, what: str) -> None:

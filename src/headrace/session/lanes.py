@@ -15,6 +15,7 @@ from headrace.device.pool import Lease
 from headrace.device.stream import Event, Stream, no_capture
 from headrace.engines.protocol import Instance
 from headrace.errors import HeadraceError
+from headrace.session.mapped import Mapped
 from headrace.session.packing import Packing
 from headrace.session.readout import Timing
 from headrace.shapes.layout import Place
@@ -36,6 +37,7 @@ class Lane:
         """The caller's stream that picked this lane last. Its requests follow each other, so they need no other."""
         self.lock = threading.Lock()
         self.graph: Graph | None = None
+        self.mapped: Mapped | None = None
         self.buffers: list[Lease] = []
         self.inputs = self.outputs = self.nbytes = self.turn = 0
         self.binding: Callable[[], None] | None = None
@@ -63,6 +65,11 @@ class Lane:
         assert self.binding is not None and stream is self.stream
         self.binding()
 
+    def unmap(self) -> None:
+        mapped, self.mapped = self.mapped, None
+        if mapped is not None:
+            mapped.close()
+
     def retire(self) -> None:
         """Wait for the request in flight, then free everything. A request that has picked this lane picks again."""
         with self.lock:
@@ -74,6 +81,7 @@ class Lane:
         with no_capture, suppress(HeadraceError):
             if watch.observers:
                 watch.touch(Work("retirement of a lane", writes=[self.working_memory]))
+            self.unmap()
             graph, self.graph = self.graph, None
             if graph is not None:
                 graph.close()

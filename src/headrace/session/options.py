@@ -9,6 +9,7 @@ from typing import Any, Literal
 from headrace.errors import InputError
 
 MOST_LANES = 32
+MOST_STAGING_THREADS = 16
 LARGEST_BUCKET = 1 << 24
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
@@ -53,6 +54,11 @@ def check_options(
     _one_of("cold", cold, "auto", "device")
     if lanes not in (None, "auto") and not (_is_count(lanes) and int(str(lanes)) <= MOST_LANES):
         raise InputError(f"lanes={lanes!r} is not valid; use 'auto' or a number from 1 to {MOST_LANES}")
+    _one_of("staging", staging, "copied", "mapped")
+    if staging_threads is not None and not (_is_count(staging_threads) and staging_threads <= MOST_STAGING_THREADS):
+        raise InputError(
+            f"staging_threads={staging_threads!r} is not valid; use None or a number from 1 to {MOST_STAGING_THREADS}"
+        )
     return Options(
         {key: _sizes(key, sizes) for key, sizes in buckets.items()} if isinstance(buckets, Mapping) else {},
         buckets == "auto",
@@ -63,7 +69,7 @@ def check_options(
         int(lanes) if isinstance(lanes, Integral) else None,
         _bytes(memory_limit),
         staging,
-        staging_threads,
+        None if staging_threads is None else int(staging_threads),
     )
 
 

@@ -1,6 +1,6 @@
 """Getting a request's inputs, padded, into one block of device memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from headrace.check.observer import Work
@@ -30,7 +30,10 @@ def put(copies: Iterable[Rows], target: int, source: int, stream: Stream) -> Non
 
 
 class Packing:
-    def __init__(self, shapes: Sequence[Shape], dtypes: Sequence[DType], fills: Sequence[Fill]) -> None:
+    def __init__(
+        self, shapes: Sequence[Shape], dtypes: Sequence[DType], fills: Sequence[Fill], threads: int | None = None
+    ) -> None:
+        self.threads = threads or THREADS
         layout = Layout(shapes, dtypes)
         self.places, self.size = layout.places, layout.size
         self._table, self._fills = layout.table(fills), fills
@@ -77,12 +80,18 @@ class Packing:
             pools.traffic.uploads += 1
 
         if watch.observers:
-            declare.poll_pinned(arrays)
-            with watch.on_host(Work("gathering of inputs", declare.spans(arrays), [Span(staged.address, size)], size)):
-                gather(staged.address, arrays, self._table, THREADS, send)
-        else:
-            gather(staged.address, arrays, self._table, THREADS, send)
+            self.gather(arrays, staged.address, size, send)
+        else:  # one call fewer on every request
+            gather(staged.address, arrays, self._table, self.threads, send)
         return staged
+
+    def gather(self, arrays: list[Any], pinned: int, size: int, send: Callable[[int, int], None] | None) -> None:
+        if watch.observers:
+            declare.poll_pinned(arrays)
+            with watch.on_host(Work("gathering of inputs", declare.spans(arrays), [Span(pinned, size)], size)):
+                gather(pinned, arrays, self._table, self.threads, send)
+        else:
+            gather(pinned, arrays, self._table, self.threads, send)
 
     def _copy_in(self, index: int, value: Any, target: int, stream: Stream, pools: Pools) -> Memory:
         place, driver = self.places[index], stream.device.driver

@@ -77,7 +77,7 @@ class Readout:
 
     def __init__(self, outputs: Mapping[str, Output], want: Want, one_block: bool) -> None:
         self.want = want
-        on_host = [outputs[name] for name in want.host]
+        self.on_host = on_host = [outputs[name] for name in want.host]
         small = [output for output in on_host if 0 < output.nbytes < LEASE_FROM]
         self.small = _parcel(small, one_block) if small else None
         self.large = [_parcel([output], one_block) for output in on_host if output.nbytes >= LEASE_FROM]

@@ -13,6 +13,7 @@ from headrace.device.tensor import Tensor
 from headrace.engines.protocol import Traits
 from headrace.session.intake import Want
 from headrace.session.lanes import Lane
+from headrace.session.mapped import Mapped
 from headrace.session.packing import Packing
 from headrace.session.plan import Cuts, Plan, cut
 from headrace.session.readout import Flight, Readout
@@ -39,6 +40,10 @@ def replay(
         lane.move_to(stream)
         if mark:
             mark(stream)
+        if (mapped := lane.mapped) is not None and not (on_device or given or want.device) and mapped.is_free():
+            flight = _in_place(mapped, plan.readouts.get(want) or plan.readout(want), values, stream, pools, mark)
+            lane.last = flight.done
+            return flight
         held = packing.load(values, on_device, waits, lane.inputs, stream, pools)
         if mark:
             mark(stream)
@@ -50,6 +55,19 @@ def replay(
             mark(stream)
         lane.last = flight.done
     return flight
+
+
+def _in_place(
+    mapped: Mapped, readout: Readout, values: list[Any], stream: Stream, pools: Pools, mark: Mark | None
+) -> Flight:
+    mapped.load(values)
+    if mark:
+        mark(stream)
+    mapped.launch(stream)
+    if mark:
+        mark(stream)
+        mark(stream)
+    return mapped.depart(readout, stream, pools)
 
 
 def eager(
