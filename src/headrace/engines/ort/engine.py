@@ -7,6 +7,7 @@ weights, which keeps them quick to make and small.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,10 @@ from headrace.device.tensor import Tensor
 from headrace.engines.folder import PrivateFolder
 from headrace.engines.onnx import screen
 from headrace.engines.onnx.axes import shares_statistics, trace_axes
-from headrace.engines.onnx.model import DTYPES, plain_reason, read, signature, weight_bytes
+from headrace.engines.onnx.model import DTYPES, Source, plain_reason, read, signature, weight_bytes
 from headrace.engines.ort import anchor
+from headrace.engines.ort.fixed import FixedInstance
+from headrace.engines.ort.halved import halved
 from headrace.engines.ort.instance import OrtInstance, our_errors, run_on_host, translate
 from headrace.engines.ort.on_cpu import OnCpu
 from headrace.engines.ort.settings import Settings
@@ -41,27 +44,31 @@ class OrtEngine:
         if self._settings.inherited is not None:
             self._settings.inherited.check(proto)
         self._is_compiled = self._settings.tensorrt is not None  # such a graph cannot be saved for more instances
+        instances |= self._settings.fixed_dimensions  # which makes a build pay on the CPU too
         self._folder = PrivateFolder() if instances and not self._is_compiled else None
         self._weights: dict[str, Any] | None = None
+        self.operators: frozenset[str] = frozenset()
+        """Of the graph that runs."""
         stream = device.stream()
-        self._session = self._first_session(proto, stream)
+        loaded = halved(self._source) if self._settings.fp16 else (self._source, proto)
+        self._session = self._first_session(*loaded, stream)
         self.traits = self._read_traits(proto)
         self._always_waits = self.traits.capture_obstacle is not None
         self._cpu = OnCpu(self._source, self._settings, (*self.traits.inputs, *self.traits.outputs))
         self.shared: Instance = OrtInstance(self._session, stream, self._always_waits)
 
-    def _first_session(self, proto: onnx.ModelProto, stream: Stream) -> Any:
+    def _first_session(self, source: Source, proto: onnx.ModelProto, stream: Stream) -> Any:
         options = self._settings.session_options()
         if self._folder is not None:
             options.optimized_model_filepath = str(self._optimised)
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
         try:
-            if self._is_compiled or self._source.weight_files:
+            if self._is_compiled or source.weight_files:
                 # It must load by its path, so it has no anchor. Freeing weights from outside the arena waits too.
                 options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
             elif self._folder is not None:
                 return self._create_anchored(anchor.with_anchor(proto), options, stream)
-            return self._settings.create(self._source.content, options, stream)
+            return self._settings.create(source.content, options, stream)
         except HeadraceError:
             raise
         except Exception as error:
@@ -106,6 +113,7 @@ class OrtEngine:
             host_outputs = _on_host(session.get_outputs(), session.get_output_memory_infos()) - {anchor.NAME}
             for name in sorted(host_inputs | host_outputs):
                 obstacle = obstacle or f"the engine handles {name!r} on the CPU"
+        self.operators = frozenset(node.op_type for node in running.graph.node)
         is_random = screen.is_random(running)
         uses_cudnn = not self._device.driver.is_host and not self._is_compiled
         return replace(
@@ -116,6 +124,7 @@ class OrtEngine:
             replans=screen.has_convolution(running) and not is_random and uses_cudnn,
             is_random=is_random,
             shares_statistics=shares_statistics(proto),
+            compiles=self._settings.fixed_dimensions and obstacle is None,
         )
 
     def run(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
@@ -142,8 +151,15 @@ class OrtEngine:
         self._weights = weights
 
     def instance(self, stream: Stream) -> Instance:
-        options = self._settings.session_options()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        create = partial(self._instance, stream)
+        return FixedInstance(create, self.traits.inputs) if self._settings.fixed_dimensions else create({})
+
+    def _instance(self, stream: Stream, sizes: Mapping[str, int]) -> OrtInstance:
+        options, levels = self._settings.session_options(), ort.GraphOptimizationLevel
+        most = levels.ORT_ENABLE_EXTENDED if sizes else levels.ORT_DISABLE_ALL  # the layout is already chosen
+        options.graph_optimization_level = min(most, options.graph_optimization_level, key=int)
+        for name, size in sizes.items():
+            options.add_free_dimension_override_by_name(name, size)
         if not self._always_waits and not self._device.driver.is_host:
             options.enable_mem_pattern = False  # it would allocate the working memory a second time
             options.intra_op_num_threads = 1  # nothing runs on the CPU, so it needs no thread pool

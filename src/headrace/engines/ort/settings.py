@@ -44,6 +44,13 @@ def require_migraphx(providers: Sequence[str]) -> None:
         )
 
 
+def _switch(options: dict[str, Any], key: str) -> bool:
+    """Takes out an option that is Headrace's own."""
+    if not isinstance(value := options.pop(key, False), int) or value not in (0, 1):
+        raise InputError(f"options[{key!r}] is {value!r}; use True or False")
+    return bool(value)
+
+
 class Settings:
     """An attribute of `SessionOptions` is set there, a dotted key is a config entry, and the rest is the provider's."""
 
@@ -54,6 +61,7 @@ class Settings:
         is_inherited = isinstance(options.get("inherited"), Inherited)
         self.inherited: Inherited | None = options.pop("inherited") if is_inherited else None
         self.tensorrt = self.inherited.tensorrt if self.inherited else None
+        self.fixed_dimensions, self.fp16 = (_switch(options, key) for key in ("fixed_dimensions", "fp16"))
         self._attributes = {key: value for key, value in options.items() if hasattr(ort.SessionOptions, key)}
         self._entries = {key: str(value) for key, value in options.items() if "." in key}
         self._provider = {k: v for k, v in options.items() if k not in self._attributes and k not in self._entries}
