@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from headrace.check import check, trace  # not on first use: loading the package `check` would take the name
 from headrace.errors import (
+    BusyError,
     CaptureError,
     ClosedError,
     DeviceError,
@@ -18,6 +19,7 @@ from headrace.errors import (
 
 if TYPE_CHECKING:
     from headrace.device.device import Device, copy
+    from headrace.device.scratch import Scratch
     from headrace.device.stream import Event, Stream
     from headrace.device.tensor import Tensor
     from headrace.drivers import devices
@@ -26,8 +28,11 @@ if TYPE_CHECKING:
     from headrace.pipeline import Pipeline
     from headrace.session.futures import Future
     from headrace.session.session import Session
+    from headrace.stored.plan import Plan
+    from headrace.tune.tuner import tune
 
 __all__ = [
+    "BusyError",
     "CaptureError",
     "ClosedError",
     "Device",
@@ -41,7 +46,9 @@ __all__ = [
     "ModelError",
     "OutOfMemoryError",
     "Pipeline",
+    "Plan",
     "RaceError",
+    "Scratch",
     "Session",
     "Stream",
     "Tensor",
@@ -50,6 +57,7 @@ __all__ = [
     "devices",
     "install",
     "trace",
+    "tune",
     "uninstall",
 ]
 
@@ -59,14 +67,21 @@ _HOMES = {
     "Future": "session.futures",
     "InferenceSession": "dropin.inference_session",
     "Pipeline": "pipeline",
+    "Plan": "stored.plan",
+    "Scratch": "device.scratch",
     "Session": "session.session",
     "Stream": "device.stream",
     "Tensor": "device.tensor",
     "copy": "device.device",
     "devices": "drivers",
     "install": "dropin.swap",
+    "tune": "tune.tuner",
     "uninstall": "dropin.swap",
 }
+
+# Loading a package sets its name here, but only once. So the empty package `tune` is loaded now, and gives it up.
+import_module("headrace.tune")
+globals().pop("tune", None)
 
 
 def __getattr__(name: str) -> object:

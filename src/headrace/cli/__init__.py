@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import typer
 
-from headrace.cli import bench, doctor, explain, run
+from headrace.cli import bench, cache, doctor, explain, run, tune
+from headrace.cli.compile import compile_bundle
 from headrace.cli.exec import execute
 from headrace.cli.terminal import complain
 from headrace.errors import HeadraceError, InputError, ModelError
@@ -13,7 +14,7 @@ from headrace.errors import HeadraceError, InputError, ModelError
 FAILED, BAD_INPUT = 1, 2
 
 app = typer.Typer(
-    help="Run, measure and explain ONNX models. Each command's --help has examples.",
+    help="Run, measure, explain and tune ONNX models. Each command's --help has examples.",
     add_completion=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -21,6 +22,9 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(bench.bench)
 app.command()(explain.explain)
+app.command()(tune.tune)
+app.command("compile")(compile_bundle)
+app.command()(cache.cache)
 app.command()(doctor.doctor)
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
 

@@ -44,9 +44,7 @@ def bench(
     inputs: flags.Inputs = None,
     seconds: Annotated[float, Option("--seconds", metavar="N", help="How long to measure, in all.")] = 3,
     plot: Annotated[Path | None, Option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf.")] = None,
-    tolerance: Annotated[
-        float | None, Option("--tolerance", metavar="SHARE", help="The difference allowed, of the largest value.")
-    ] = None,
+    tolerance: flags.Tolerance = None,
     device: flags.DeviceName = "auto",
     buckets: flags.Buckets = None,
     graphs: flags.Graphs = None,

@@ -19,6 +19,9 @@ Graphs = Annotated[bool | None, Option("--graphs/--no-graphs", help="Capture eve
 Inputs = Annotated[
     Path | None, Option("--inputs", metavar="FILE", help="An .npy or .npz, in place of inputs made from the signature.")
 ]
+Tolerance = Annotated[
+    float | None, Option("--tolerance", metavar="SHARE", help="The difference allowed, of the largest value.")
+]
 Samples = Annotated[
     list[Path] | None, Option("--inputs", metavar="FILE", help="A sample request, as .npy or .npz. Repeatable.")
 ]

@@ -48,7 +48,7 @@ def table(rows: Iterable[Sequence[str]], right: range = range(0)) -> str:
 
 
 @contextmanager
-def working(what: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
+def working(what: str, total: float | None = None) -> Iterator[Callable[..., None]]:
     """With a `total`, the bar is drawn only when told how much is done, so that no thread disturbs a measurement."""
     progress = Progress(
         SpinnerColumn(),
@@ -62,4 +62,4 @@ def working(what: str, total: float | None = None) -> Iterator[Callable[[float],
     )
     task = progress.add_task(what, total=total)
     with redirect_stdout(sys.stderr), progress:  # ONNX Runtime prints some of its troubles to stdout
-        yield lambda done: progress.update(task, completed=done, refresh=True)
+        yield lambda done, now=what: progress.update(task, completed=done, description=printable(now), refresh=True)

@@ -1,9 +1,11 @@
 """Choosing a bucket for a size, and the size that an output had before padding."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+
+import numpy as np
 
 
 def ladder(size: int) -> int:
@@ -18,6 +20,28 @@ def bucket_for(size: int, sizes: Sequence[int] | None) -> int:
         return ladder(size)
     index = bisect_left(sizes, size)
     return sizes[index] if size and index < len(sizes) else size
+
+
+def cheapest_ladder(seen: Iterable[int], most: int) -> list[int]:
+    """The at most `most` buckets that hold all these sizes with the least padding in all."""
+    sizes, counts = np.unique([size for size in seen if size], return_counts=True)
+    if len(sizes) <= most:
+        return list(map(int, sizes))
+    below = np.concatenate([[0], np.cumsum(counts)])
+    # cost[end] is the least total of padded sizes for sizes[:end], with as many buckets as there have been rounds.
+    cost, rounds = np.concatenate([[0], np.full(len(sizes), np.inf)]), []
+    for _ in range(most):
+        before, cost, starts = cost, cost.copy(), [0]
+        for end, size in enumerate(sizes, 1):
+            totals = before[:end] + (below[end] - below[:end]) * size
+            starts.append(int(totals.argmin()))
+            cost[end] = totals[starts[-1]]
+        rounds.append(starts)
+    buckets, end = list[int](), len(sizes)
+    while end:
+        buckets.insert(0, int(sizes[end - 1]))
+        end = rounds.pop()[end]
+    return buckets
 
 
 @dataclass(frozen=True)

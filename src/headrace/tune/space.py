@@ -1,0 +1,128 @@
+"""The changes that are worth trying on a model, the most promising first."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from headrace.device.staging import THREADS, cpu_allowance
+from headrace.shapes.axes import Axis
+from headrace.shapes.buckets import cheapest_ladder
+from headrace.shapes.specs import Shape
+
+Keywords = dict[str, Any]
+
+PRECISIONS = ("fp16", "bf16")
+_LARGEST_MAPPED, _LEAST_THREADED = 1 << 20, 128 << 10
+_EFFICIENT_ATTENTION, _CUDNN_ATTENTION, _PLAIN_ATTENTION = 2, 8, 16  # ONNX Runtime's bits for `sdpa_kernel`
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the default session shows about the model."""
+
+    engine: str
+    is_host: bool
+    operators: frozenset[str]
+    axes: tuple[Axis, ...]
+    is_staged: bool
+    captures: bool
+    is_comparable: bool
+    request_bytes: int
+
+
+class Change(NamedTuple):
+    name: str
+    keywords: Keywords
+
+    def onto(self, base: Keywords) -> Keywords:
+        merged = base | self.keywords
+        if "options" in self.keywords:
+            merged["options"] = {**(base.get("options") or {}), **self.keywords["options"]}
+            for other in PRECISIONS:  # they exclude each other
+                if other not in self.keywords["options"] and self.keywords["options"].keys() & set(PRECISIONS):
+                    merged["options"].pop(other, None)
+        return merged
+
+
+def _keyword(name: str, value: object) -> Change:
+    return Change(f"{name}={value}", {name: value})
+
+
+def _option(name: str, value: object) -> Change:
+    return Change(f"{name}={value}", {"options": {name: value}})
+
+
+def changes(
+    facts: Facts, goal: str, allow: Collection[str], shapes: Sequence[Mapping[str, Shape]], given: Keywords
+) -> list[Change]:
+    """Whatever the caller has set is left as it is."""
+    taken = set(given.get("options") or ())
+    taken |= set(PRECISIONS) if taken.intersection(PRECISIONS) else set()
+    captures = facts.captures and given.get("graphs") is not False
+    return [
+        change
+        for change in _all(facts, captures, goal, allow, shapes)
+        if taken.isdisjoint(change.keywords.get("options", ()))
+        and not change.keywords.keys() & (given.keys() - {"options"})
+    ]
+
+
+def _all(
+    facts: Facts, captures: bool, goal: str, allow: Collection[str], shapes: Sequence[Mapping[str, Shape]]
+) -> Iterator[Change]:
+    is_ort, on_gpu = facts.engine == "OrtEngine", not facts.is_host
+    convolves = is_ort and on_gpu and any("Conv" in operator for operator in facts.operators)
+    precisions = {"OrtEngine": PRECISIONS[:1], "MigraphxEngine": PRECISIONS}.get(facts.engine, ())
+    yield from (_option(name, True) for name in precisions if name in allow)
+    if convolves:
+        yield _option("prefer_nhwc", 1)
+        yield _option("fuse_conv_bias", 1)
+    if is_ort and facts.is_host:
+        cores = int(cpu_allowance())
+        yield from (_option("intra_op_num_threads", count) for count in sorted({cores // 2, 1} - {0}, reverse=True))
+    if captures:
+        if on_gpu and facts.request_bytes <= _LARGEST_MAPPED and not convolves:
+            yield _keyword("staging", "mapped")
+        if is_ort and facts.axes:
+            yield _option("fixed_dimensions", True)
+        yield from _ladders(facts.axes, shapes)
+    if goal == "throughput" and facts.is_staged and on_gpu:
+        yield from (_keyword("lanes", count) for count in (8, 4, 2, 1))
+    if convolves:
+        yield _option("cudnn_conv_algo_search", "HEURISTIC")
+    if facts.is_staged and on_gpu and facts.request_bytes >= _LEAST_THREADED:
+        counts = {THREADS // 2, min(16, int(cpu_allowance())), 1} - {0, THREADS}
+        yield from (_keyword("staging_threads", count) for count in sorted(counts, reverse=True))
+    if is_ort and on_gpu and any("Attention" in operator for operator in facts.operators):
+        kernels = (_PLAIN_ATTENTION, _CUDNN_ATTENTION | _EFFICIENT_ATTENTION | _PLAIN_ATTENTION)
+        yield from (_option("sdpa_kernel", bits) for bits in kernels)
+    if captures:
+        if convolves and facts.request_bytes <= _LARGEST_MAPPED:
+            yield _keyword("staging", "mapped")
+        yield _keyword("graphs", facts.is_host)
+    if convolves:
+        yield _option("cudnn_conv_use_max_workspace", 0)
+        yield _option("cudnn_conv_algo_search", "DEFAULT")
+    # Each of these can take a compiler minutes, so they come when nothing else is left to lose the time.
+    if facts.engine == "TorchEngine" and captures:
+        yield from (_option("compile", choice) for choice in (True, False))
+    if facts.engine == "MigraphxEngine" and on_gpu:
+        yield _option("exhaustive_tune", True)
+
+
+def _ladders(axes: Sequence[Axis], shapes: Sequence[Mapping[str, Shape]]) -> Iterator[Change]:
+    """For the axes whose size varies. A session pads a named axis only if its own experiment allows that."""
+    seen = {"{}:{}".format(*axis.inputs[0]): _sizes(shapes, *axis.inputs[0]) for axis in axes}
+    varying = {key: sizes for key, sizes in seen.items() if len(set(sizes) - {0}) > 1}
+    # Naming any axis would otherwise end the padding of the batch.
+    batch = {"{}:{}".format(*axis.inputs[0]): "auto" for axis in [a for a in axes if a.obstacle is None][:1]}
+    tried = []
+    for most in (8, 3) if varying else ():
+        if (ladders := {key: cheapest_ladder(sizes, most) for key, sizes in varying.items()}) not in tried:
+            tried.append(ladders)
+            words = " ".join(f"{key}={','.join(map(str, sizes))}" for key, sizes in ladders.items())
+            yield Change(f"buckets {words}", {"buckets": batch | ladders})
+
+
+def _sizes(shapes: Sequence[Mapping[str, Shape]], name: str, axis: int) -> list[int]:
+    return [size for sample in shapes for size in sample.get(name, ())[axis : axis + 1]]
