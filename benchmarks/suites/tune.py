@@ -50,8 +50,9 @@ def _tuned(
                 samples = interleave({"tuned": tuned.run, "default": default.run}, feeds, SECONDS)
             result.describe(tuned)
         medians = {name: result.time(name, seconds) for name, seconds in samples.items()}
-        _speedups[result.name] = speedup = medians["default"] / medians["tuned"]
-        result.add(f"over the default, less {NOISE:.0%} for noise", speedup, "x", least=1 - NOISE)
+        speedup = medians["default"] / medians["tuned"]
+        _speedups[result.name] = speedup if plan.keywords else 1  # or noise alone could count as a gain
+        result.add(f"over default ({NOISE:.0%} noise)", speedup, "x", least=1 - NOISE)
         free = [row["free_bytes"] for row in plan.candidates if row["free_bytes"] is not None]
         result.add("largest change in free memory", np.abs(np.diff(free)).max(initial=0) / 2**20, "MiB", most=0)
         if result.name == RESTARTED:

@@ -9,7 +9,7 @@ from typing import Any
 
 from headrace.errors import HeadraceError
 from headrace.tune.bench import Bench, Job, Outcome
-from headrace.tune.score import Score
+from headrace.tune.score import LEAST_NOISE, Score
 from headrace.tune.space import PRECISIONS, Change, Facts, Keywords
 from headrace.tune.worker import LostError, UnsendableError, Worker
 
@@ -59,20 +59,21 @@ class Search:
         outcome, usual = self._attempt("default", {}, self._seconds + _PATIENCE)
         if outcome.score is None:
             raise HeadraceError(f"tune() cannot measure the default settings: {outcome.fault}")
-        # It was timed against a twin of itself, so what differs is noise.
-        default = replace(outcome.score, ratio=1, noise=max(outcome.score.noise, abs(outcome.score.ratio - 1)))
+        # It was timed against a twin of itself, so a difference that held from round to round is noise too.
+        bias = abs(outcome.score.ratio - 1)
+        default = replace(outcome.score, ratio=1, noise=bias if bias > outcome.score.noise else LEAST_NOISE)
         first = best = self._add("default", {}, replace(outcome, score=default), "")
         best_score, reserve = default, 0.0
         for change in changes:
             keywords = change.onto(best["keywords"])
             name = change.name if best is first else f"{best['name']}, {change.name}"
-            restart = 0 if self._worker or self._here else self._start_seconds
-            # A winner is built once more. If this one must be stopped, that takes a new worker too.
-            spare = self._seconds - self._spent - restart - (reserve and reserve + self._start_seconds)
-            if spare < (usual if reserve else 2 * usual):
+            left = self._seconds - self._spent - (0 if self._worker or self._here else self._start_seconds)
+            # The winner is built once more: this one, or the best so far, in a new worker if this one is stopped.
+            timeout = min(left / 2, left - (reserve and reserve + self._start_seconds))
+            if timeout < usual:
                 self._add(name, keywords, Outcome(None), "not tried: the budget ran out")
                 continue
-            outcome, took = self._attempt(name, keywords, max(spare / 2, min(spare, 3 * usual)))
+            outcome, took = self._attempt(name, keywords, timeout)
             row = self._add(name, keywords, outcome, _verdict(outcome, best_score))
             if outcome.score is not None and outcome.score.beats(best_score):
                 best["verdict"], best, best_score, reserve = "bettered", row, outcome.score, took
