@@ -5,7 +5,7 @@ import gc
 import itertools
 import threading
 import weakref
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future, as_completed, wait
 
 import numpy as np
 import pytest
@@ -104,6 +104,26 @@ def test_a_future_can_be_awaited_and_its_task_cancelled(session):
         return await asyncio.gather(*(session.submit(filled(n)) for n in range(10)))
 
     assert [value(results) for results in asyncio.run(serve())] == list(range(1, 11))
+
+
+def test_a_future_is_a_whole_standard_one(session):
+    with stalled(*lane_streams(session)):
+        futures = [session.submit(filled(n)) for n in range(4)]
+        assert vars(futures[0]).keys() >= vars(Future()).keys() and "pending" in repr(futures[0])
+        assert not wait(futures, 0.01).done
+    assert sorted(value(future.result()) for future in as_completed(futures)) == [1, 2, 3, 4]
+
+
+def test_cancelling_a_future_cancels_the_task_that_awaits_it(session):
+    async def wait_for_it():
+        with stalled(*lane_streams(session)):
+            future = session.submit(filled(0))
+            asyncio.get_running_loop().call_soon(future.cancel)
+            return await future
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(wait_for_it())
+    assert value(session.submit(filled(1)).result()) == 2
 
 
 def test_map_keeps_the_order_over_changing_shapes(device):

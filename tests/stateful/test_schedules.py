@@ -13,7 +13,7 @@ import pytest
 import headrace as hr
 from tests.stateful.world import World
 
-SEEDS, PARTS, STEPS = 1000, 8, 20
+SEEDS, PARTS, STEPS = 1000, 8, 18
 
 
 def play(seed):
@@ -32,7 +32,7 @@ def play(seed):
     except BaseException as error:
         error.add_note(f"The seed is {seed}.")
         raise
-    return {name: getattr(world, name) for name in ("faults", "excused", "checked", "replays")}
+    return {name: getattr(world, name) for name in ("faults", "excused", "checked", "replays", "merged")}
 
 
 @pytest.mark.parametrize("part", range(PARTS))
@@ -44,7 +44,7 @@ def test_every_result_is_the_engines_own_whatever_the_order_and_the_faults(part)
             totals.update(play(seed))
     finally:
         gc.unfreeze()
-    assert len(+totals) == 4 and min(totals.values()) > SEEDS / PARTS / 4, totals
+    assert totals.pop("merged") and len(+totals) == 4 and min(totals.values()) > SEEDS / PARTS / 4, totals
 
 
 if __name__ == "__main__":

@@ -31,9 +31,10 @@ class World:
         self.streams = {device: [device.stream(), device.stream()] for device in self.devices}
         self.sizes = pick.sample([1, 2, 3, 5, 9, 9000], 3)  # the last is large enough to be leased
         self.has_host_stage = pick.random() < 0.3
-        self.sessions, self.pipeline = {}, None
+        self.sessions, self.pipeline, self.spread = {}, None, None
+        self.is_spread = pick.random() < 0.1
         self.kept, self.futures, self.buffers = [], [], []
-        self.faults = self.excused = self.checked = self.replays = 0
+        self.faults = self.excused = self.checked = self.replays = self.merged = 0
         for name in MODELS:
             self._open(name)
 
@@ -52,9 +53,8 @@ class World:
         for name in MODELS:
             self._keep(*self._request(self.sessions[name].run, name, lambda feed, name=name: PLAIN[name](feed)))
         self.pipeline.close()
-        for session in self.sessions.values():
-            self.replays += session.stats()["replays"]
-            session.close()
+        for session in filter(None, [*self.sessions.values(), self.spread]):
+            self._close(session)
         while self.futures:
             try:
                 self.collect()
@@ -65,21 +65,30 @@ class World:
         for buffer, values in self.buffers:
             np.testing.assert_array_equal(self._read(buffer), values)
         self.checked += len(self.kept)
-        self.kept = self.buffers = self.sessions = self.pipeline = None
+        self.kept = self.buffers = self.sessions = self.pipeline = self.spread = None
 
-    def _open(self, name):
+    def _close(self, session):
+        session.close()
+        self.replays += session.stats()["replays"]
+        self.merged += session.stats()["merged"]
+
+    def _keywords(self, name):
         keywords = {"graphs": self.random.choice([True, True, True, "warmup", False])}
         keywords["lanes"] = self.random.choice([None, 1, 2])
         keywords["buckets"] = self.random.choice(["auto", None, {"n": [2, 12, 4096]} if name == "x" else None])
-        self.sessions[name], old = open_session(MODELS[name], self.homes[name], **keywords), self.sessions.get(name)
+        keywords["merge"] = self.random.random() < (0.3 if name == "x" else 0.1) and {"largest_batch": 4}
+        return keywords
+
+    def _open(self, name):
+        old = self.sessions.get(name)
+        self.sessions[name] = open_session(MODELS[name], self.homes[name], **self._keywords(name))
         if len(self.sessions) == len(MODELS):
             stages = [self.sessions["x"], *[doubled] * self.has_host_stage, self.sessions["y"]]
             self.pipeline, before = hr.Pipeline(stages), self.pipeline
             if before is not None:
                 before.close()
         if old is not None:
-            self.replays += old.stats()["replays"]
-            old.close()
+            self._close(old)
 
     def _values(self, shape=None):
         return floats(*shape or (self.random.choice(self.sizes), 4), seed=self.random.getrandbits(32))
@@ -100,9 +109,13 @@ class World:
         hr.copy(values := np.empty(buffer.shape, buffer.dtype), buffer)
         return values
 
-    def _runner(self):
+    def _runner(self, name=None):
         """Something to call, the name of its input, and ONNX Runtime's answer."""
-        name = self.random.choice([*MODELS, None])
+        name = name or self.random.choice([*MODELS, None])
+        if name == "x" and self.is_spread:  # opened only now, since a pipeline cannot use it
+            options = {"intra_op_num_threads": 1}
+            self.spread = self.spread or hr.Session(MODELS["x"], self.devices, options=options, **self._keywords("x"))
+            return self.spread, name, PLAIN[name]
         if name is not None:
             return self.sessions[name], name, PLAIN[name]
 
@@ -116,7 +129,8 @@ class World:
         values = self._values()
         given, expected = self._place(values), answer({name: values})
         outputs = self.random.sample(list(expected), self.random.randint(1, len(expected)))
-        to, stream = self.random.choice(["host", "host", "device"]), self._stream(call.__self__.device)
+        homes = getattr(call.__self__, "devices", [call.__self__.device])
+        to, stream = self.random.choice(["host", "host", "device"]), self._stream(self.random.choice(homes))
         results = call({name: given}, outputs, to=to, stream=stream)
         if isinstance(given, np.ndarray):
             given[...] = np.nan
@@ -145,6 +159,16 @@ class World:
         feeds = [{name: self._values()} for _ in range(self.random.randint(0, 4))]
         for feed, results in zip(feeds[: self.random.randint(1, 4)], runner.map(feeds), strict=False):
             self._keep(dict(sorted(results.items())), dict(sorted(answer(feed).items())))
+
+    def burst(self):
+        """Small requests from host to host, which may be merged."""
+        runner, name, answer = self._runner(self.random.choice(["x", "x", "x", "y"]))
+        for number in range(5 if runner._mergers else 1):
+            if number == 1:
+                runner.warmup()  # the first has started the experiment
+            feed = {name: self._values((self.random.choice([1, 1, 2]), 4))}
+            self.futures.append((runner.submit(feed), answer(feed)))
+            feed[name][...] = np.nan
 
     def collect(self):
         if self.futures:
@@ -201,7 +225,8 @@ class World:
 
 ACTIONS = {
     World.run: 6,
-    World.submit: 5,
+    World.submit: 4,
+    World.burst: 1.5,
     World.copy: 5,
     World.collect: 3,
     World.warmup: 3,

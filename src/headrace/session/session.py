@@ -40,8 +40,8 @@ class Session(Runner[Want]):
     graphs: "auto" captures on a GPU, True on the CPU too, "warmup" only inside `warmup`, False never.
     cold: "auto" lets the CPU answer a new shape when it is sooner; "device" does not.
     lanes: the requests of one shape that may run at once. By default lanes are added as concurrency calls for them.
-    merge: let concurrent requests share a launch where that changes no result. True, or a dict with the longest
-        `wait` in seconds and the largest `batch` in rows.
+    merge: let concurrent requests share a launch where that changes no result. True, or a dict with the
+        `longest_wait` in seconds and the `largest_batch` in rows.
     queue: the submitted requests that may be in flight, before `submit` waits or raises BusyError.
     memory_limit: bytes, or a size such as "2GiB", for weights, buffers, graphs and engine instances.
     engine: "auto", "onnxruntime", "migraphx" or "torch".
@@ -115,7 +115,7 @@ class Session(Runner[Want]):
         most_bytes = min(MOST_BYTES_IN_FLIGHT, self._router.pools.pinned.limit // 4)
         most, window = MOST_IN_FLIGHT, WINDOW
         if limits is not None:
-            most = window = max(most, _BATCHES_IN_FLIGHT * limits.batch)
+            most = window = max(most, _BATCHES_IN_FLIGHT * limits.largest_batch)
         dispatcher = Dispatcher(most_bytes, queue or most * count, window * count, count)
         self._mergers = mergers = [Merger(router, dispatcher, limits) for router in routers] if limits else []
         starts = [merger.start for merger in mergers] or [router.start for router in routers]

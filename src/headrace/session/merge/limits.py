@@ -13,9 +13,9 @@ _LONGEST_WAIT = 60
 
 
 class Limits(NamedTuple):
-    wait: float = 0.002
+    longest_wait: float = 0.002
     """The most seconds that a request waits for company while the device is busy."""
-    batch: int = 64
+    largest_batch: int = 64
     """The most rows in a merged launch."""
 
 
@@ -26,9 +26,9 @@ def check_merge(merge: object) -> Limits | None:
         raise InputError(f"merge={merge!r} is not valid; use True, False or a dict such as {Limits()._asdict()}")
     wait, batch = Limits(**merge)
     if not _is_within(wait, Real, 0, _LONGEST_WAIT):
-        raise InputError(f"merge['wait'] is {wait!r}; use a number of seconds from 0 to {_LONGEST_WAIT}")
+        raise InputError(f"merge['longest_wait'] is {wait!r}; use a number of seconds from 0 to {_LONGEST_WAIT}")
     if not _is_within(batch, Integral, 2, _LARGEST_BATCH):
-        raise InputError(f"merge['batch'] is {batch!r}; use a whole number of rows from 2 to {_LARGEST_BATCH:,}")
+        raise InputError(f"merge['largest_batch'] is {batch!r}; use a number of rows from 2 to {_LARGEST_BATCH:,}")
     return Limits(float(wait), int(batch))
 
 

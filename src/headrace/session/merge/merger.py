@@ -32,8 +32,8 @@ _as_bytes = np.ndarray.tobytes
 class Merger:
     def __init__(self, router: Router, dispatcher: Dispatcher, limits: Limits) -> None:
         self._router, self._dispatcher = router, dispatcher
-        self._permit = permit = Permit(router, limits.batch)
-        self.launcher = Launcher(router, dispatcher, permit, limits.wait)
+        self._permit = permit = Permit(router, limits.largest_batch)
+        self.launcher = Launcher(router, dispatcher, permit, limits.longest_wait)
         self._names, self._dtypes = router.intake.names, router.intake.dtypes
         self._is_opaque = router.traits.opaque is not None
         self._kinds: dict[tuple[Shape, ...], Kind] = {}
