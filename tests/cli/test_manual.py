@@ -14,14 +14,17 @@ from tests.models import floats, model
 MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"
 
 
-def test_the_manuals_commands_work_in_a_pipe():
+def test_the_manuals_commands_work_in_a_pipe(headrace):
     pytest.importorskip("matplotlib")
     Path("model.onnx").write_bytes(model("(float[batch_size, 4] x) => (float[batch_size, 4] y) { y = Neg(x) }"))
     np.savez("inputs.npz", x=floats(2, 4))
     Path("app.py").write_text("print('app')")
     commands = re.findall(r"^headrace (\w+) ?(.*)", MANUAL.read_text(), re.MULTILINE)
-    assert len(commands) == 5
+    assert len(commands) == 8
     for name, rest in commands:
+        if name in ("tune", "compile", "cache"):  # in this process, which is quicker
+            assert "\x1b" not in headrace.text(name, *["--device", "cpu"] * (name != "cache"), *rest.split())
+            continue
         command = [sys.executable, "-m", "headrace", name, "--device", "cpu", *rest.split()]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr + done.stdout
@@ -30,7 +33,7 @@ def test_the_manuals_commands_work_in_a_pipe():
     np.testing.assert_array_equal(np.load("outputs.npz")["y"], -floats(2, 4))
 
 
-@pytest.mark.parametrize("command", ["run", "bench", "explain", "doctor", "exec"])
+@pytest.mark.parametrize("command", ["run", "bench", "explain", "doctor", "exec", "tune", "compile", "cache"])
 def test_help_has_examples(headrace, command):
     assert f"Examples:\n    headrace {command}" in headrace.text(command, "--help")
 

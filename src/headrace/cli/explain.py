@@ -43,6 +43,7 @@ def explain(
       headrace explain ocr.onnx --shape x=1x3x48x300 --bucket x:3=320,640 --lossy
     """
     keywords = {"buckets": flags.buckets(buckets), "lossy": lossy, "options": flags.engine_options(options)}
+    keywords["cache_dir"] = False  # what made-up inputs show must not become a real session's evidence
     with working("Building"), Session(model, device, graphs=True, cold="device", **keywords) as session:
         traits, policy = session._router.traits, session._router.policy
         feed = prepare(session, inputs, shapes, values)[0]

@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from typer import Argument, Option
@@ -11,6 +11,7 @@ from headrace.check import trace
 from headrace.check.observer import Work
 from headrace.check.watch import watch
 from headrace.cli import flags
+from headrace.cli.compile import PlanFile
 from headrace.cli.feeds import describe
 from headrace.cli.files import as_arrays, read_feed, write_arrays
 from headrace.cli.terminal import show, table, working
@@ -26,6 +27,7 @@ def run(
     only: Annotated[list[str] | None, Option("--only", metavar="OUTPUT", help="Keep this output. Repeatable.")] = None,
     device: flags.DeviceName = "auto",
     options: flags.EngineOptions = None,
+    plan: PlanFile = None,
     timeline: flags.Trace = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -36,10 +38,10 @@ def run(
       headrace run model.onnx image.npy -o scores.npz
       headrace run encoder.onnx tokens.npz -o hidden.npz --only last_hidden_state
     """
-    check_target(output, [".npz"], model, inputs)
-    flags.check_trace(timeline, model, inputs)
-    settings = flags.engine_options(options)
-    with working("Running"), Session(model, device, graphs=False, cold="device", options=settings) as session:
+    check_target(output, [".npz"], model, inputs, plan)
+    flags.check_trace(timeline, model, inputs, plan)
+    keywords: dict[str, Any] = {"options": flags.engine_options(options), "plan": plan}
+    with working("Running"), Session(model, device, graphs=False, cold="device", **keywords) as session:
         feed = read_feed(inputs, session.inputs)
         with trace(timeline) if timeline else nullcontext(), watch.on_host(Work("request")):
             arrays = as_arrays(session.run(feed, only))

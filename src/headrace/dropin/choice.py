@@ -13,11 +13,12 @@ from headrace.engines.ort.inherited import is_on
 from headrace.engines.ort.settings import CPU, CUDA, MIGRAPHX, TENSORRT, load_cuda, require_cuda, require_migraphx
 from headrace.errors import InputError
 from headrace.session.options import check_options
+from headrace.stored.cache import open_cache
 
 Providers = dict[str, dict[str, str]]
 """Each provider's options, in order of precedence."""
 
-_KEYWORDS = {"buckets": "auto", "pad": None, "lossy": False, "graphs": "auto", "cold": "auto"}
+_KEYWORDS: dict[str, Any] = {"buckets": "auto", "pad": None, "lossy": False, "graphs": "auto", "cold": "auto"}
 _KEYWORDS |= {"lanes": None, "memory_limit": None, "staging": "copied", "staging_threads": None}
 _PROVIDER_OBSTACLES = {
     "enable_cuda_graph": "captures its own graphs",
@@ -44,9 +45,10 @@ class Wishes:
 
 
 def check_wishes(device: str | Device | None = None, **keywords: Any) -> Wishes:
-    if unknown := sorted(keywords.keys() - _KEYWORDS.keys()):
-        raise InputError(f"there is no keyword {unknown[0]!r}; use device, {', '.join(_KEYWORDS)}")
-    check_options(**_KEYWORDS | keywords)  # type: ignore[arg-type]
+    if unknown := sorted(keywords.keys() - {*_KEYWORDS, "cache_dir"}):
+        raise InputError(f"there is no keyword {unknown[0]!r}; use device, {', '.join(_KEYWORDS)}, cache_dir")
+    check_options(**{key: keywords.get(key, default) for key, default in _KEYWORDS.items()})
+    open_cache(keywords.get("cache_dir", False))
     opened = None if device is None else Device(device)
     if _provider(opened) == CUDA:
         load_cuda()

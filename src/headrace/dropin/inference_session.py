@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as OrtSession
@@ -35,6 +35,7 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
     """`onnxruntime.InferenceSession`, faster on an NVIDIA GPU.
 
     headrace: a dict of what `install` takes: `device`, which overrides `providers`, and keywords of `Session`.
+    cache_dir: as `Session`'s.
     """
 
     _wishes: choice.Wishes | None = choice.Wishes(None, {})
@@ -50,9 +51,12 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
         provider_options: Any = None,
         *,
         headrace: Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | Literal[False] | None = None,
         **kwargs: Any,
     ) -> None:
         self._wishes = self._wishes if headrace is None else choice.check_wishes(**headrace)
+        if cache_dir is not None and (wishes := self._wishes) is not None:
+            self._wishes = choice.check_wishes(wishes.device, **{**wishes.keywords, "cache_dir": cache_dir})
         label = f"<{len(path_or_bytes):,} bytes>" if isinstance(path_or_bytes, bytes) else str(path_or_bytes)
         self._accelerator = Accelerator(label)
         self._async_threads: ThreadPoolExecutor | None = None

@@ -32,13 +32,13 @@ class Experiment:
         index = {spec.name: number for number, spec in enumerate(policy.specs)}
         members = [(index[name], at) for name, at in rows.inputs] if rows else []
         if not set(members) & set(candidate.members):
-            sample = _crop(sample, members, 2)  # fewer independent rows say the same, sooner
+            sample = crop(sample, members, 2)  # fewer independent rows say the same, sooner
         self._sample = sample
 
     def judge(self) -> Verdict:
         """Raises EngineError if the engine cannot run the sample as it is."""
         independent, opaque = self._candidate.axis.obstacle is None, self._engine.traits.opaque
-        plain = _crop(self._sample, self._candidate.members, 2) if independent else self._sample
+        plain = crop(self._sample, self._candidate.members, 2) if independent else self._sample
         try:
             self._run(plain)
         except EngineError:
@@ -159,7 +159,7 @@ class Experiment:
         return None
 
 
-def _crop(arrays: Sequence[Array], members: Sequence[tuple[int, int]], size: int) -> list[Array]:
+def crop(arrays: Sequence[Array], members: Sequence[tuple[int, int]], size: int) -> list[Array]:
     cropped = list(arrays)
     for index, axis in members:
         cropped[index] = cropped[index][(*[slice(None)] * axis, slice(size))]

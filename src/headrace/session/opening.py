@@ -1,13 +1,89 @@
 """From a session's arguments to its router."""
 
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from headrace.device.device import Device
-from headrace.session.options import check_options
+from headrace.engines import engine_for
+from headrace.errors import HeadraceError, InputError
+from headrace.session.history import History
+from headrace.session.planning import Setup, cached_plan, follow, read_plan
 from headrace.session.router import Router
+from headrace.stored.bundle import Unpacked, is_bundle
+from headrace.stored.cache import DEFAULT_MIB, Cache, evict, files, open_cache
+from headrace.stored.identity import Loaded, content, machine, model_digest
+
+_PROGRAMS_DEPEND_ON = ("kind", "device", "hip", "migraphx")
+log = logging.getLogger("headrace")
 
 
-def open_router(
-    model: Any, device: Device, *, engine: str, options: Any, example: Any, plan: Any, cache_dir: Any, **keywords: Any
-) -> Router:
-    return Router(model, device, check_options(**keywords), engine, options or {}, example)
+def open_router(model: Any, device: Device, *, plan: Any, cache_dir: Any, **given: Any) -> Router:
+    if isinstance(buckets := given["buckets"], Mapping):  # they are read more than once
+        given["buckets"] = {name: list(s) if isinstance(s, Iterator) else s for name, s in buckets.items()}
+    if not isinstance(given["options"], Mapping | None):
+        raise InputError(f"options={given['options']!r} is not valid; use a dict of the engine's options")
+    unplanned, cache = Setup(given), open_cache(cache_dir)
+    unplanned.options()
+    if is_bundle(model):
+        return _open_bundle(Path(model), device, plan, cache, given)
+    if isinstance(model, bytearray | memoryview) or hasattr(model, "SerializeToString"):
+        model = content(model)  # the caller may change it before it is hashed
+    loaded = Loaded(model)
+    if plan is not None:
+        setup = follow(*read_plan(plan, model_digest(model, cache)), model, device, given)
+        return _open(loaded, device, setup, cache)
+    if cache is not None and (found := cached_plan(cache, model, device, given)) is not None:
+        try:
+            return _open(loaded, device, follow(found, "the cached plan", model, device, given), cache)
+        except HeadraceError as error:
+            unplanned.notes.append(f"The cached plan is not used: {error}.")
+            log.warning("%s", unplanned.notes[0])
+    return _open(loaded, device, unplanned, cache)
+
+
+def _open_bundle(path: Path, device: Device, plan: Any, cache: Cache | None, given: dict[str, Any]) -> Router:
+    with ExitStack() as on_failure:
+        bundle = Unpacked(path)
+        on_failure.callback(bundle.close)
+        own = bundle.plan, f"the plan in the bundle {str(path)!r}"
+        setup = follow(*(own if plan is None else read_plan(plan, bundle.plan.model)), bundle.model, device, given)
+        here = machine(device)
+        fits = all(bundle.plan.machine.get(key) == here.get(key) for key in _PROGRAMS_DEPEND_ON)
+        if bundle.programs.is_dir() and not fits:
+            setup.notes.append("The bundle's programs are for other hardware or libraries, and are compiled again.")
+            log.warning("%s", setup.notes[-1])
+        programs = bundle.programs if fits and bundle.programs.is_dir() else None
+        router = _open(Loaded(bundle.model, bundle.plan.model, path), device, setup, cache, programs)
+        router.ends.append(bundle.close)
+        if programs is not None:  # those of further shapes join them
+            limit = path.stat().st_size + (DEFAULT_MIB << 20)
+            router.promoter.on_learning.append(lambda: evict(files([programs]), limit))
+        on_failure.pop_all()
+    return router
+
+
+def _open(loaded: Loaded, device: Device, setup: Setup, cache: Cache | None, programs: Path | None = None) -> Router:
+    keywords = setup.keywords
+    settings = dict(keywords["options"] or {})
+    compiles = engine_for(keywords["engine"], loaded.model, device, settings) == "migraphx"
+    if compiles and settings.get("mxr_dir") is None:
+        settings["mxr_dir"] = programs or (cache and cache.programs())
+    router = Router(loaded.model, device, setup.options(), keywords["engine"], settings, keywords["example"])
+    try:
+        router.notes += setup.notes
+        samples = setup.samples(router.traits.inputs) if router.traits.plain_reason is None else []
+        if router.plain_reason is None:
+            router.prebuilder.expect(samples)
+            if cache is not None and not router.traits.opaque:
+                router.ends.append(History(router, cache, loaded, keywords).close)
+            router.prebuilder.start()
+        if compiles and cache is not None:
+            router.ends.append(cache.trim)
+            cache.trim()  # the last process may not have lived to
+    except BaseException:
+        router.close()
+        raise
+    return router

@@ -140,6 +140,23 @@ class Policy:
                     due.append(candidate)
         return due
 
+    def foresee(self, samples: Sequence[tuple[Shape, ...]]) -> list[tuple[Shape, ...]]:
+        """The buckets that requests of these shapes will run in, if the evidence to come allows their padding."""
+        samples = [shapes for shapes in samples if _has_values(shapes)]
+        buckets = [[list(shape) for shape in shapes] for shapes in samples]
+        for candidate in self.candidates:
+            sizes = [candidate.size(shapes) for shapes in samples]
+            candidate.seen.update(filter(None, sizes))
+            if candidate.verdict is not None or not (candidate.named or len(candidate.seen) > 1):
+                continue
+            splits = candidate.axis.obstacle is None and not self._traits.opaque
+            for bucket, size in zip(buckets, sizes, strict=True):
+                if size is not None:
+                    piece = min(size, candidate.sizes[-1]) if candidate.sizes and splits else size
+                    for index, axis in candidate.members:
+                        bucket[index][axis] = bucket_for(piece, candidate.sizes)
+        return list(dict.fromkeys(tuple(map(tuple, bucket)) for bucket in buckets))
+
     @property
     def testing(self) -> bool:
         return any(candidate.testing for candidate in self.candidates)

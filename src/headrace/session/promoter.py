@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +15,7 @@ from headrace.session.build import Build
 from headrace.session.builder import Steps, builder
 from headrace.session.catalog import Catalog
 from headrace.session.evidence import Experiment
+from headrace.session.futures import Results
 from headrace.session.lanes import Bucket, Lane
 from headrace.session.options import Options
 from headrace.session.packing import Packing
@@ -30,6 +31,8 @@ CROWDED = 8
 _MOST_PENDING = 4
 _TRIES = 3
 _SHORT_SECONDS = 1e-3
+Vet = Callable[[Lane, Results], None]
+"""Raises if a new lane, whose eager run gave these results, must not serve."""
 _uses = attrgetter("uses")
 log = logging.getLogger("headrace")
 
@@ -49,6 +52,9 @@ class Promoter:
         self.builds = self.pending = self._refusals = 0
         self.closed = self._has_lane = self._warned = self._shrinking = False
         self._deciding = threading.Lock()
+        self.only_in_warmup = options.graphs == "warmup"
+        self.on_learning: list[Callable[[], None]] = []
+        """Called on the builder's thread when there is a new lane or new evidence."""
 
     @property
     def by_shape(self) -> bool:
@@ -90,6 +96,8 @@ class Promoter:
 
     def _test(self, candidate: Candidate, sample: list[Any]) -> Steps:
         try:
+            if candidate.verdict is not None:  # from the cache, meanwhile
+                return
             arrays = [on_host(value) for value in sample]
             candidate.verdict = Experiment(self._engine, self._policy, self._options, candidate, arrays).judge()
         except HeadraceError as error:  # the request may have been a bad one
@@ -105,6 +113,8 @@ class Promoter:
             log.warning(
                 "%s is not padded and runs at exact sizes: %s.%s", candidate.label, candidate.verdict.reason, fix
             )
+        if candidate.verdict and candidate.verdict.pads:
+            self._tell()
         yield None
 
     def consider(self, plan: Plan, values: list[Any]) -> None:
@@ -112,7 +122,7 @@ class Promoter:
         bucket = plan.bucket
         if bucket.uses >= 2 and bucket.requests >= bucket.due and not bucket.building:
             waiting = self.pending >= _MOST_PENDING or self._policy.testing or plan.epoch != self._catalog.epoch
-            if not waiting and self._options.graphs != "warmup" and self._admits(bucket):
+            if not waiting and not self.only_in_warmup and self._admits(bucket):
                 self.promote(bucket, values)
 
     def _admits(self, bucket: Bucket) -> bool:
@@ -140,40 +150,75 @@ class Promoter:
         traits, options = self._engine.traits, self._options
         if bucket.shapes is None and (self.by_shape or traits.is_random or traits.opaque):
             return
-        if len(bucket.lanes) < (options.lanes or most) and options.graphs != "warmup":
+        if len(bucket.lanes) < (options.lanes or most) and not self.only_in_warmup:
             fits = bucket.lane_bytes <= self._budget.room_for_lanes()
             if fits and bucket.requests >= bucket.due and not self.pending:
                 self.promote(bucket, values)
 
-    def promote(self, bucket: Bucket, values: list[Any]) -> None:
+    def _claim(self, bucket: Bucket) -> bool:
         with self._deciding:
-            if bucket.building:
-                return
-            bucket.building = True
-        self.add_job(self._build(bucket, snapshot(values), len(bucket.lanes) + 1))
+            was_free, bucket.building = not bucket.building, True
+        return was_free
+
+    def promote(self, bucket: Bucket, values: list[Any]) -> None:
+        if self._claim(bucket):
+            self.add_job(self._build(bucket, snapshot(values), len(bucket.lanes) + 1))
 
     def _build(self, bucket: Bucket, sample: list[Any], lanes: int) -> Steps:
         try:
-            arrays = self._padded(bucket, [on_host(value) for value in sample])
-            packing = Packing([a.shape for a in arrays], [a.dtype for a in arrays], self._policy.fills)
-            while len(bucket.lanes) < max(lanes, self._options.lanes or 1):
-                build = Build(self._engine, self._pools, bucket, packing, arrays, self._options)
-                captures = self.obstacle is None and bucket.shapes is not None
-                if not captures and self._engine.traits.opaque:
-                    break
-                lane = yield from build.steps(captures=captures, is_first=not self._has_lane)
-                if self.obstacle is not None and captures:  # it was found meanwhile
-                    lane.retire()
-                    break
-                if not self._publish(bucket, lane, packing, build):
-                    break
+            yield from self._add_lanes(bucket, self._padded(bucket, [on_host(value) for value in sample]), lanes)
         except HeadraceError as error:
             self._note_failure(bucket, error)
         finally:
-            self.heed()
-            bucket.building = False
-            build = None  # type: ignore[assignment]
-            self._trim()
+            self._end_build(bucket)
+        if bucket in self.built:
+            self._tell()
+
+    def prebuild(
+        self, bucket: Bucket, lanes: int, make_up: Callable[[], list[Array]], vet: Vet
+    ) -> Generator[bool | None, None, bool]:
+        """Whether it built the bucket. If not, the values may be to blame, so the next request may try its own."""
+        if not self._admits(bucket) or not self._claim(bucket):
+            return False
+        try:
+            yield from self._add_lanes(bucket, make_up(), lanes, vet)
+        except HeadraceError as error:
+            bucket.reason = None if bucket.lanes else f"it could not be built ahead of a request: {error}"
+            self._warn_if_interrupted(error)
+        finally:
+            if not bucket.lanes:
+                bucket.uses, bucket.due = max(1, bucket.uses), 0
+            self._end_build(bucket)
+        return bool(bucket.lanes)
+
+    def _add_lanes(self, bucket: Bucket, arrays: list[Array], lanes: int, vet: Vet | None = None) -> Steps:
+        packing = Packing([a.shape for a in arrays], [a.dtype for a in arrays], self._policy.fills)
+        while len(bucket.lanes) < max(lanes, self._options.lanes or 1):
+            build = Build(self._engine, self._pools, bucket, packing, arrays, self._options)
+            captures = self.obstacle is None and bucket.shapes is not None
+            if not captures and self._engine.traits.opaque:
+                break
+            lane = yield from build.steps(captures=captures, is_first=not self._has_lane)
+            if self.obstacle is not None and captures:  # it was found meanwhile
+                lane.retire()
+                break
+            try:
+                if vet is not None:
+                    vet(lane, build.expected)
+            except BaseException:
+                lane.retire()
+                raise
+            if not self._publish(bucket, lane, packing, build):
+                break
+
+    def _tell(self) -> None:
+        for listener in self.on_learning:
+            listener()
+
+    def _end_build(self, bucket: Bucket) -> None:
+        self.heed()
+        bucket.building = False
+        self._trim()
 
     def _trim(self) -> None:
         try:
@@ -252,12 +297,7 @@ class Promoter:
         bucket.due = bucket.requests + 2**bucket.setbacks
         log.debug("A build failed.", exc_info=error)
         if isinstance(error, CaptureInterruptedError):
-            if not self._warned:
-                log.warning(
-                    "Another thread's device-wide wait spoiled a capture, and probably failed itself. The build will "
-                    'be tried again. With graphs="warmup", captures happen only inside warmup().'
-                )
-            self._warned = True
+            self._warn_if_interrupted(error)
             return
         bucket.failures += 1
         self._refusals += isinstance(error, CaptureError)
@@ -265,11 +305,19 @@ class Promoter:
             self.obstacle = self.obstacle or str(error)
         self._catalog.forget_plans()
 
+    def _warn_if_interrupted(self, error: HeadraceError) -> None:
+        if isinstance(error, CaptureInterruptedError) and not self._warned:
+            self._warned = True
+            log.warning(
+                "Another thread's device-wide wait spoiled a capture, and probably failed itself. The build will "
+                'be tried again. With graphs="warmup", captures happen only inside warmup().'
+            )
+
     def close(self) -> None:
         with self._deciding:
             self.closed = True
         builder.forget(self)
-        self.pending = 0
+        self.pending, self.on_learning = 0, []
         for bucket in [*self.built, self.any_shape]:
             self._retire(bucket, None)
 

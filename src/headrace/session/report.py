@@ -14,6 +14,9 @@ def explain(router: Router) -> str:
     device, counts = router.device, router.counts
     lines = [f"{_count(counts.requests, 'request')} on {device.name} ({device.description})."]
     router.stopwatch.collect()
+    lines += router.notes
+    if built := router.prebuilder.built:
+        lines.append(f"Built ahead of any request: {_count(built, 'shape')}, from the plan or the cache.")
     lines += _model_lines(router)
     buckets = sorted(router.catalog.buckets.values(), key=lambda bucket: (not bucket.lanes, -bucket.requests))
     buckets = [bucket for bucket in buckets if bucket.lanes or bucket.requests or bucket.reason]

@@ -2,9 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -12,8 +10,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from headrace.check.observer import Work
-from headrace.check.watch import watch
 from headrace.device.device import PINNED_LIMIT, Device
 from headrace.device.pool import Pools
 from headrace.device.staging import inspect
@@ -31,8 +27,10 @@ from headrace.session.intake import Intake, Want
 from headrace.session.lanes import Bucket
 from headrace.session.options import Options
 from headrace.session.packing import Packing
+from headrace.session.plain import call_engine, done_now, own_copy
 from headrace.session.plan import Plan, Split
 from headrace.session.policy import Policy
+from headrace.session.prebuild import Prebuilder
 from headrace.session.promoter import CROWDED, Promoter, snapshot
 from headrace.session.readout import Flight
 from headrace.session.stopwatch import Mark, Stopwatch
@@ -79,6 +77,10 @@ class Router:
         self.intake = Intake(traits, device, self.budget.largest_request, self.budget.name)
         self.catalog = Catalog(self.policy, pads_at_any_cost=is_host or traits.replans or not options.auto)
         self.promoter = Promoter(self.engine, options, self.policy, self.catalog, self.budget, building)
+        self.prebuilder = Prebuilder(self.engine, self.intake, self.policy, self.catalog, self.promoter, building)
+        self.notes: list[str] = []
+        """For `explain`, on the plan and the cache."""
+        self.ends: list[Callable[[], object]] = []
         if self.is_direct:
             self.promoter.obstacle = _NO_GAIN
         has_cpu = not (is_host or traits.is_random or traits.opaque)
@@ -240,7 +242,7 @@ class Router:
     def _on_cpu(self, plan: Plan, values: list[Any], want: Want) -> Chore | None:
         feed, started = dict(zip(self._names, values, strict=True)), perf_counter()
         try:
-            results = _call_engine(self.engine.run_on_cpu, feed, want)
+            results = call_engine(self.engine.run_on_cpu, feed, want)
         except EngineError:
             self.cold.allowed = self.counts.cpu_runs > 0  # otherwise the model, not the request, is likely at fault
             return None
@@ -281,7 +283,7 @@ class Router:
     def _plain(self, feed: dict[str, Any], want: Want, given: Stream | None, waits: bool) -> Chore:
         self.counts.plain_runs += 1
         if not waits or not self.is_direct or Tensor in map(type, feed.values()):
-            feed = {name: _own_copy(value, waits) for name, value in feed.items()}
+            feed = {name: own_copy(value, waits) for name, value in feed.items()}
 
         def run() -> Results:
             results = self.run_plain(feed, want)
@@ -292,7 +294,7 @@ class Router:
             return results
 
         if self.traits.opaque and not waits and given is None:
-            return _done_now(run)
+            return done_now(run)
         if given is None:
             return Chore(run, 0 if waits else sum(getattr(value, "nbytes", 0) for value in feed.values()))
         results = run()  # the uploads must be on the caller's stream before what it queues next
@@ -300,7 +302,7 @@ class Router:
 
     def run_plain(self, feed: Mapping[str, Any], want: Want) -> Results:
         try:
-            return _call_engine(self.engine.run, feed, want)
+            return call_engine(self.engine.run, feed, want)
         except EngineError as error:
             self._raise(feed, error)
 
@@ -323,24 +325,5 @@ class Router:
             with no_capture, suppress(DeviceError):  # after a fatal error nothing can be freed
                 step()
         self.catalog.forget_plans()
-
-
-def _call_engine(run: Callable[..., list[Any]], feed: Mapping[str, Any], want: Want) -> Results:
-    if not watch.observers:
-        return dict(zip(want.names, run(feed, want.names), strict=True))
-    with watch.on_host(Work("engine run")):
-        return dict(zip(want.names, run(feed, want.names), strict=True))
-
-
-def _done_now(run: Callable[[], Results]) -> Chore:
-    """In the order of the calls, with any error still left for the request's future."""
-    outcome: Future[Results] = Future()
-    try:
-        outcome.set_result(run())
-    except HeadraceError as error:
-        outcome.set_exception(error)
-    return Chore(outcome.result, 0)
-
-
-def _own_copy(value: Any, waits: bool) -> Any:
-    return value.numpy() if isinstance(value, Tensor) else value if waits else deepcopy(value)
+        while self.ends:
+            self.ends.pop(0)()

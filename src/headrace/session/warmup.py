@@ -51,6 +51,10 @@ def warm_up(router: Router, feeds: Iterable[Mapping[str, Any]], want: Want) -> N
             _allocate(router, router.plan_for(values), want)
         elif not router.traits.is_random and not opaque:
             router.run_plain(dict(zip(router.intake.names, values, strict=True)), want)
+    router.prebuilder.start(in_warmup=True)
+    wait_for_builder()
+    for bucket in [bucket for bucket in list(promoter.built) if not bucket.uses]:  # those built ahead
+        _allocate(router, Plan(bucket.shapes or (), 0, bucket), want)
 
 
 def _allocate(router: Router, plan: Plan, want: Want) -> None:

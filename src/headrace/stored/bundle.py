@@ -80,8 +80,12 @@ class Unpacked:
                 self.plan = reader.plan()
                 self._unpack(reader)
         except BaseException:
-            self.folder.remove()
+            self.close()
             raise
+
+    def close(self) -> None:
+        """They also go when this object does."""
+        self.folder.remove()
 
     def _unpack(self, reader: "_Reader") -> None:
         self._extract(reader, _GRAPH)

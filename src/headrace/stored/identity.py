@@ -2,6 +2,7 @@
 
 import os
 import platform
+import time
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -12,7 +13,7 @@ from headrace.device.device import Device
 from headrace.drivers.versions import versions
 from headrace.engines import is_for_torch
 from headrace.engines.migraphx import hardware, library
-from headrace.errors import DeviceError, InputError
+from headrace.errors import DeviceError, InputError, ModelError
 from headrace.stored import bundle, digests
 
 IN_PYTHON = "python-"
@@ -27,6 +28,46 @@ def model_digest(model: Any, memo: digests.Memo | None = None) -> str:
     if is_for_torch(model):
         return IN_PYTHON + digests.key_of(_outline(model))
     return digests.of_bytes(content(model))
+
+
+def model_size(model: Any) -> int | None:
+    """The number that its digest starts with, if it is a file or bytes."""
+    if isinstance(model, str | os.PathLike):
+        with suppress(OSError, ValueError):
+            return os.stat(model).st_size
+    return len(model) if isinstance(model, bytes) else None
+
+
+class Loaded:
+    """A model that an engine is about to load. It can be hashed later, unless its files change meanwhile."""
+
+    def __init__(self, model: Any, digest: str | None = None, origin: Path | None = None) -> None:
+        self.model, self._digest, self._since_ns = model, digest, time.time_ns()
+        self._path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+        self.label = str(origin or self._path or "a model in memory")
+        self._identity, self._stamp = self._identify(), None
+
+    def _identify(self) -> object:
+        with suppress(OSError, ValueError):
+            return self._path and digests.file_identity(self._path)
+        return None
+
+    def seal(self) -> None:
+        """Before the caller goes on, and can rewrite a small file within one tick of the clock."""
+        self._stamp = self._read_stamp()
+
+    def _read_stamp(self) -> Any:
+        from headrace.engines.onnx.model import stamp
+
+        return self._path and stamp(str(self._path))
+
+    def digest(self, memo: digests.Memo) -> str:
+        if self._digest is not None or self._path is None:
+            return self._digest or model_digest(self.model)
+        digest = digests.of_file(self._path, memo, self._since_ns)
+        if (self._identify(), self._read_stamp()) != (self._identity, self._stamp):
+            raise ModelError(f"{self.label!r} has changed since it was loaded")
+        return digest
 
 
 def content(model: Any) -> bytes:

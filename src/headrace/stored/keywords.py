@@ -42,6 +42,7 @@ _HARMLESS_OPTIONS: dict[str, Any] = {
     "fuse_conv_bias": _PROVIDER_SWITCH,
     "prefer_nhwc": _PROVIDER_SWITCH,
     "use_tf32": _PROVIDER_SWITCH,
+    "fixed_dimensions": _SWITCH,
     "target": ("gpu", "ref"),
     "fp16": _SWITCH,
     "bf16": _SWITCH,
