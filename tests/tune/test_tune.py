@@ -1,7 +1,6 @@
 """With real workers."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import pytest
 import headrace as hr
 from headrace.cli import main
 from headrace.tune import search, tuner, worker
-from headrace.tune.bench import Job
+from headrace.tune.score import Score
 from headrace.tune.space import Change
 from tests.models import GEMM, assert_same, filled, floats, model, plain
 
@@ -33,18 +32,29 @@ class Trap(int):
         return self.call[0], self.call[1:]
 
 
-def test_a_crash_drops_only_its_candidate_and_the_plan_serves(monkeypatch, tmp_path, capfd):
+def test_a_crash_or_a_hang_drops_only_its_candidate_and_the_plan_serves(monkeypatch, tmp_path, capfd):
     tried = [
         Change("crash", {"lanes": Trap(signal.raise_signal, signal.SIGKILL)}),
         Change("refused", {"lanes": 99}),
         Change("graphs", {"graphs": True}),
+        Change("hang", {"staging_threads": Trap(time.sleep, 60)}),
     ]
+    attempt, processes = worker.Worker.attempt, set()
+
+    def impatient(self, keywords, tolerance, seconds, timeout):
+        processes.add(self._process.pid)
+        return attempt(self, keywords, tolerance, seconds, 0.1 if "staging_threads" in keywords else timeout)
+
+    monkeypatch.setattr(worker.Worker, "attempt", impatient)
+    monkeypatch.setattr(Score, "beats", lambda *_: False)  # whatever the clock says
     monkeypatch.setattr(tuner, "changes", lambda *_: tried)
     monkeypatch.setattr(search, "_LONGEST_TIMING", 0.02)
     given = {"options": {"intra_op_num_threads": 1, "logid": "mine"}, "cache_dir": tmp_path}
     plan = hr.tune(GEMM, [FEED, FEED], seconds=200, device="cpu", **given)
     rows = {row["name"]: row for row in plan.candidates}
     assert rows["crash"]["verdict"] == "dropped: it crashed (Killed)"
+    assert rows["hang"]["verdict"] == "dropped: it did not finish in the 0.1 s that it could have"
+    assert len(processes) == 2 and not any(Path(f"/proc/{pid}").exists() for pid in processes)
     assert rows["refused"]["verdict"].startswith("dropped: it failed: lanes=99")
     assert rows["graphs"]["microseconds"] > 0 and rows["graphs"]["free_bytes"] == rows["default"]["free_bytes"]
     assert (plan.keywords["options"], plan.shapes) == ({"intra_op_num_threads": 1}, [{"x": (8, 4)}])
@@ -52,14 +62,6 @@ def test_a_crash_drops_only_its_candidate_and_the_plan_serves(monkeypatch, tmp_p
     assert len(list((tmp_path / "plans").iterdir())) == 1
     with hr.Session(GEMM, "cpu", plan=plan, cache_dir=False) as session:
         assert_same(session.run(FEED), plain(GEMM)(FEED))
-
-
-def test_a_worker_that_hangs_is_ended(tmp_path):
-    stuck = worker.Worker(Job(GEMM, "cpu", [FEED], "latency", {}), tmp_path, 60)
-    with pytest.raises(worker.LostError, match=r"did not finish in the 0\.1 s"):
-        stuck.attempt({"lanes": Trap(time.sleep, 60)}, None, 0, 0.1)
-    with pytest.raises(ProcessLookupError):
-        os.kill(stuck._process.pid, 0)
 
 
 def test_a_script_needs_no_main_guard_and_the_name_is_the_function(tmp_path):
