@@ -56,7 +56,7 @@ class Survey:
         for name, array in self._sample.items():
             axes = [at for at in range(array.ndim) if array.shape[at] == size and (name, at) not in taken]
             if name != named[0] and axes:
-                suspects.append((name, named[1] if named[1] in axes else axes[0]))
+                suspects.append([(name, at) for at in sorted(axes, key=lambda at: at != named[1])])
         for target in [size + 1, *[bucket for bucket in sizes if bucket not in (1, size)][:1]] if suspects else ():
             for group in islice(_groups(suspects, named[1]), _MOST_TRIES):
                 moved = dict.fromkeys([named, *group], target)
@@ -106,11 +106,12 @@ class Survey:
         return None
 
 
-def _groups(suspects: list[Member], position: int) -> Iterator[Sequence[Member]]:
-    """The likeliest first."""
-    yield suspects
+def _groups(choices: list[list[Member]], position: int) -> Iterator[Sequence[Member]]:
+    """At most one axis of each input, the likeliest first."""
+    yield (suspects := [axes[0] for axes in choices])
     if len(alike := [member for member in suspects if member[1] == position]) not in (0, len(suspects)):
         yield alike
+    yield [axes[-1] for axes in choices]  # a recurrent state has its layers first
     for count in reversed(range(1, len(suspects))):
         yield from combinations(suspects, count)
 

@@ -63,6 +63,18 @@ def test_equal_sizes_do_not_make_a_tie(open_model, where):
         assert check(session, function, [make(3), make(4), make(7)], where)["padded"] == 3
 
 
+def test_a_state_with_as_many_layers_as_rows_is_tied(open_model, where):
+    def model(x, state):
+        return {"state": state.flip(0) + x}
+
+    def feed(size):
+        return rows(size) | {"state": floats(2, size, 4)}
+
+    session = open_model(model, feed(2), buckets={"x:0": [8]})
+    session.warmup(feed(5))
+    assert check(session, model, [feed(2), feed(3)], where)["padded"] == 2, session.explain()
+
+
 def test_an_exported_program_brings_its_names_ties_and_example(open_model, where):
     class Scaled(torch.nn.Module):
         def __init__(self):

@@ -23,6 +23,7 @@ from tests.engines.torch.modules import check, dense, rows
         (lambda x: None, {}, hr.ModelError, "no tensor"),
         (torch.fft.fft, {}, hr.ModelError, "complex64"),
         (nn.Linear(5, 2).eval(), {}, hr.ModelError, "cannot run its example"),
+        (nn.DataParallel(nn.ReLU()).eval(), {}, hr.ModelError, "Wrap it in a function"),
         (nn.LazyLinear(2).eval(), {}, hr.ModelError, "call the model once"),
         (nn.Linear(4, 2, device="meta").eval(), {}, hr.ModelError, r"'weight' is on meta.*model.to\('cpu'\)"),
         (b"bytes", {"engine": "torch"}, hr.ModelError, "pass a module"),
@@ -37,6 +38,7 @@ def test_bad_input(model, keywords, error, words):
 def test_training_mode_draws_a_warning_and_stays(caplog):
     model = dense("cpu")
     hr.Session(lambda x: model(x), "cpu", example=rows(2)).close()
+    hr.Session(torch.jit.script(nn.Sequential(nn.ReLU())).eval(), "cpu", example=rows(2)).close()
     assert not caplog.text
     model[2].train()
     hr.Session(lambda x: model(x), "cpu", example=rows(2)).close()

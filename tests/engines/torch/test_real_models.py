@@ -17,7 +17,13 @@ def tokens(batch, length, seed=0):
     return {"input_ids": ids, "attention_mask": (np.arange(length) < lengths).astype(np.int64)}
 
 
-def check_encoder(model, open_model, where):
+def test_a_transformers_encoder(open_model, where):
+    transformers = pytest.importorskip("transformers")
+    if where == "cpu":
+        model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", num_hidden_layers=2)
+    else:  # with no download
+        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+        model = transformers.BertModel(transformers.BertConfig(vocab_size=1000, **sizes)).eval().to(where)
     session = open_model(model, tokens(2, 5), buckets={"input_ids:0": [4], "input_ids:1": [8, 16]})
     assert [spec.name for spec in session.outputs] == ["last_hidden_state", "pooler_output"]
     session.warmup(tokens(3, 6), tokens(3, 12))
@@ -25,21 +31,6 @@ def check_encoder(model, open_model, where):
     grown = check(session, model, feeds, where, 1e-4)
     assert (grown["replays"], grown["padded"]) == (5, 3), session.explain()
     assert "'input_ids:1' is padded to 8, 16: 'attention_mask' masks it" in session.explain()
-
-
-def test_an_encoder_with_random_weights(open_model, where):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-    check_encoder(
-        transformers.BertModel(transformers.BertConfig(vocab_size=1000, **sizes)).eval().to(where), open_model, where
-    )
-
-
-def test_minilm(open_model, where):
-    if where != "cpu":
-        pytest.skip("the encoder with random weights covers the GPU, with no download")
-    transformers = pytest.importorskip("transformers")
-    check_encoder(transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"), open_model, where)
 
 
 def test_torchvision_resnet(open_model, where):

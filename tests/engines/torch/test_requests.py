@@ -37,6 +37,7 @@ def test_a_warm_request_is_one_upload_launch_download_and_wait(open_model, devic
     assert (calls["upload"], calls["launch"], calls["download"]) == (1, 1, 1)
 
 
+@pytest.mark.filterwarnings("error:The CUDA Graph is empty")
 def test_graphs_stay_right_whatever_is_built_after_them(open_model, where):
     session = open_model(model := dense(where), rows(2))
     sizes = [8, 1, 300, 0, 64]
@@ -129,6 +130,12 @@ def test_output_names(model, names):
     with hr.Session(model, "cpu", example=rows(2)) as session:
         assert [spec.name for spec in session.outputs] == list(session.run(rows(3))) == names
         assert list(session.run(rows(3), names[-1:])) == names[-1:]
+
+
+def test_a_single_input_is_positional_for_hooks_too(open_model, where):
+    model, feed = dense(where), {"input": floats(2, 4)}
+    model.register_forward_pre_hook(lambda _, inputs: tuple(x * 2 for x in inputs))
+    check(open_model(model, feed), model, [feed], where)
 
 
 def test_the_calling_threads_modes_change_nothing(open_model, where):

@@ -2,11 +2,15 @@
 
 import gc
 import itertools
+import os
 import random
+import signal
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -66,6 +70,21 @@ class Global(nn.Module):
         return x * CALLS
 
 
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def forward(self, x):
+        self.count += 1
+        return x * self.count
+
+
+def seeded_table(where):
+    table = cache(lambda size: torch.randn(size, 4, generator=torch.Generator().manual_seed(size)))
+    return lambda x: x + table(len(x)).to(where)
+
+
 def closure(_):
     calls = 0
 
@@ -95,12 +114,15 @@ IMPURE = {
     "unique": (function(lambda x: x.round().unique()), "depends on values"),
     "noise": (function(lambda x: x + torch.randn_like(x) + torch.rand(4, device=x.device)), "random numbers"),
     "noise in place": (function(lambda x: x.clone().uniform_()), "random numbers"),
+    "dirichlet": (function(lambda x: torch.distributions.Dirichlet(x.abs() + 1, False).sample()), "random numbers"),
+    "cached noise": (seeded_table, "random numbers"),
     "dropout": (function(drop_in_inference_mode), "random numbers"),
     "python's noise": (function(lambda x: x + random.uniform(0, 1)), "random numbers in Python"),
     "numpy's noise": (function(lambda x: x + np.random.rand()), "random numbers in Python"),
     "own generator": (lambda _: Wrapped(lambda m, x: x + m.rng.random(), rng=np.random.default_rng(1)), "'rng'"),
     "batch norm": (lambda where: nn.BatchNorm1d(4).to(where), "in place"),
     "counter": (lambda _: Wrapped(count, count=0), "'count'"),
+    "script": (lambda _: torch.jit.script(nn.Sequential(Scripted())), "'0.count'"),
     "buffer": (lambda where: Wrapped(add_up, total=torch.zeros(4, device=where)), "in place"),
     "kept input": (lambda where: Wrapped(subtract_the_last, last=torch.zeros(1, 4, device=where)), "'last'"),
     "list": (lambda _: Wrapped(remember, memory=Memory([])), "'memory.seen'"),
@@ -226,6 +248,97 @@ def test_weights_updated_in_place_reach_graphs_and_replaced_ones_end_them(open_m
     assert "'0.weight' has changed since the session opened" in session.explain()
 
 
+@pytest.mark.parametrize("name", ["weight", "factor"])
+def test_a_change_in_torchscript_or_in_a_class_is_noticed(open_model, where, name):
+    class Scaled(Wrapped):
+        factor = 2
+
+        def forward(self, x):
+            return self.body(x) * self.factor
+
+    session = open_model(model := Scaled(torch.jit.script(nn.Linear(4, 4).to(where))), rows(2))
+    session.warmup(rows(2))
+    assert check(session, model, [rows(2)], where)["replays"] == 1
+    if name == "weight":
+        model.body.weight = nn.Parameter(torch.ones(4, 4).to(where))
+    else:
+        Scaled.factor = 3
+    session.warmup()
+    assert check(session, model, [rows(2)], where)["replays"] == 0
+    assert f"{name}' has changed" in session.explain()
+
+
+def test_an_update_of_a_scalar_that_lies_elsewhere_ends_graphs(open_model, where):
+    scale = torch.tensor(2.0, device="meta" if where == "cpu" else "cpu")
+    model = Wrapped(lambda self, x: x * (2 if self.scale.is_meta else self.scale), scale=scale)
+    session = open_model(model, rows(2))
+    session.warmup(rows(2))
+    assert check(session, model, [rows(2)], where)["replays"] == 1
+    scale.add_(1)
+    session.warmup()
+    assert check(session, model, [rows(2)], where)["replays"] == 0
+
+
+def test_compiling_the_model_elsewhere_is_no_change(open_model, where):
+    session = open_model(model := Wrapped(lambda _, x: x + 1), rows(2))
+    torch.compile(model, backend="eager")(torch.ones(2, 4))
+    session.warmup(rows(2))
+    assert check(session, model, [rows(2)], where)["replays"] == 1
+
+
+def test_a_graph_keeps_what_it_reads_from_a_cache(open_model, where):
+    table = cache(lambda size: torch.arange(size, device=where)[:, None])
+    session = open_model(lambda x: x + table(len(x)), rows(2), buckets={"x:0": [4, 200]}, lossy=True)
+    session.warmup(rows(2))
+    session.warmup(rows(150))  # its bucket's table is first made in the build
+    storage = weakref.ref(table(200).untyped_storage())
+    table.cache_clear()
+    assert session.stats()["buckets"] == 2 and storage() is not None
+
+
+def test_lanes_take_turns_in_a_model_that_keeps_values_during_a_run():
+    def gather(self, x):
+        self.features.append(x)
+        with suppress(threading.BrokenBarrierError):
+            if racing.is_set():
+                meeting.wait(0.2)
+        return self.features.pop(0) + len(self.features)
+
+    meeting, racing = threading.Barrier(2), threading.Event()
+    with hr.Session(Wrapped(gather, features=[]), "cpu", example=rows(2), graphs=True, lanes=2) as session:
+        session.warmup(rows(2))
+        racing.set()
+        futures = [session.submit(rows(2, seed)) for seed in range(2)]
+        for seed, future in enumerate(futures):
+            assert_same(future.result(), {"output": rows(2, seed)["x"]})
+        assert session.stats()["replays"] == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_rehearsal_holds_up_neither_another_close_nor_a_forked_child():
+    def slow(x):
+        started.set()
+        assert may_finish.wait(30)
+        return x
+
+    started, may_finish = threading.Event(), threading.Event()
+    other = hr.Session(torch.relu, "cpu", example=rows(2))
+    with ThreadPoolExecutor(1) as thread:
+        opening = thread.submit(hr.Session, slow, "cpu", example=rows(2))
+        assert started.wait(30)
+        other.close()
+        if not (child := os.fork()):
+            try:
+                signal.alarm(10)
+                os._exit(len(hr.Session(torch.relu, "cpu", example=rows(2)).run(rows(7))["output"]))
+            finally:
+                os._exit(1)
+        status = os.waitpid(child, 0)[1]
+        may_finish.set()
+        opening.result().close()
+    assert os.waitstatus_to_exitcode(status) == 7
+
+
 @pytest.mark.parametrize(
     "layer",
     [
@@ -242,7 +355,6 @@ def test_ordinary_layers_are_captured(open_model, where, layer):
 
 
 def test_a_closed_session_lets_go_of_the_model():
-
     model = dense("cpu")
     with hr.Session(model, "cpu", example=rows(2), graphs=True) as session:
         session.warmup(rows(2))

@@ -1,6 +1,7 @@
 """`torch.compile` of the model's double, once for each bucket."""
 
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from types import FunctionType
@@ -15,8 +16,9 @@ log = logging.getLogger("headrace")
 
 
 class Compiler:
-    def __init__(self, forward: Forward) -> None:
-        self._forward = forward
+    def __init__(self, new_double: Callable[[], Forward]) -> None:
+        """Each bucket has a double of its own, so that no run waits for a compile."""
+        self._new_double = new_double
         self._compiled: WeakValueDictionary[object, Forward] = WeakValueDictionary()
 
     def compile(self, inputs: Named) -> Forward | None:
@@ -24,7 +26,7 @@ class Compiler:
         key = tuple(tensor.shape for tensor in inputs.values())
         if (known := self._compiled.get(key)) is not None:
             return known
-        eager = self._forward
+        eager, turn = self._new_double(), threading.Lock()
 
         def entry(inputs: Named) -> Named:
             return eager(inputs)
@@ -39,9 +41,10 @@ class Compiler:
             return None
 
         def forward(inputs: Named) -> Named:
-            with suppress(RuntimeError):  # Dynamo refuses calls while another thread traces
-                return compiled(inputs)
-            return eager(inputs)
+            with turn:
+                with suppress(RuntimeError):  # Dynamo refuses calls while another thread traces
+                    return compiled(inputs)
+                return eager(inputs)
 
         self._compiled[key] = forward
         return forward

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 import weakref
 from collections import Counter, OrderedDict, defaultdict
 from enum import Enum
@@ -36,7 +37,10 @@ class Double:
     def __init__(self, model: Any, move_to: Any = None) -> None:
         self.originals, self.copies = Watch(), Watch()
         self.modules: dict[str, Any] = {}
-        self.tensors: list[Any] = []
+        self.tensors: dict[Any, str] = {}
+        """With the path of each."""
+        self.turn = threading.Lock()
+        """Held for a run: a model may keep values in itself meanwhile, as hooks that gather features do."""
         self._move_to = move_to
         self._made: dict[int, tuple[Any, Any]] = {}
         self.model = self._copy(model, "")
@@ -83,12 +87,16 @@ class Double:
             return weakref.ref(self._copy(thing(), path))
         if isinstance(thing, Package):
             return thing.again()
+        if isinstance(thing, torch.ScriptModule):
+            return self._script(thing, path)
+        if isinstance(thing, torch.ScriptMethod):
+            return self._copy(thing.owner, path.rpartition(".")[0])._get_method(thing.name)
         return self._object(thing, path)
 
     def _tensor(self, tensor: Any, path: str) -> Any:
         if torch.nn.parameter.is_lazy(tensor):
             raise ModelError(f"the model's {path!r} is not initialised yet; call the model once before the session")
-        self.tensors.append(tensor)
+        self.tensors[tensor] = path
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
             return tensor
         twin = tensor.detach() if self._move_to is None else tensor.detach().to(self._move_to, copy=True)
@@ -97,6 +105,18 @@ class Double:
         vars(twin).update(vars(tensor))
         self.originals.look(path, lambda: {"": tensor.data_ptr()})  # `.data =` and `.to()` keep the object
         self.copies.look(path, lambda: {"": twin.data_ptr()})
+        return twin
+
+    def _script(self, module: Any, path: str) -> Any:
+        """TorchScript keeps its attributes in C++, and gives a new object for all but tensors and numbers."""
+        twin, watched = copy.copy(module), []
+        for name, value in torch._C._jit_debug_module_iterators(module)["named_attributes"]:
+            if isinstance(value, torch.Tensor | torch.ScriptModule | list | dict):
+                twin.setattr(name, self._copy(value, join(path, name)))
+            if isinstance(value, (torch.Tensor, *SCALARS)):
+                watched.append(name)
+        self.originals.look(path, lambda: {name: module.getattr(name) for name in watched})
+        self.copies.look(path, lambda: {name: twin.getattr(name) for name in watched})
         return twin
 
     def _container(self, thing: Any, path: str) -> Any:
@@ -142,7 +162,8 @@ class Double:
     def _object(self, thing: Any, path: str) -> Any:
         kind = type(thing)
         if isinstance(thing, torch.nn.Module):
-            self.modules[path if path not in self.modules else f"{path}#{len(self.modules)}"] = thing
+            if "__." not in f"{path}.":  # a scripted container's `__getitem__` leads to its unscripted source
+                self.modules[path if path not in self.modules else f"{path}#{len(self.modules)}"] = thing
         elif (
             isinstance(thing, type | Enum)
             or hasattr(kind, "__del__")

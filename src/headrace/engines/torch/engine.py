@@ -53,10 +53,11 @@ class TorchEngine:
         try:
             results = opened.try_example()
         except EngineError as error:
-            raise ModelError(f"the model cannot run its example. {error}") from error.__cause__
+            fix = ". Wrap it in a function of the example's names" if isinstance(error.__cause__, TypeError) else ""
+            raise ModelError(f"the model cannot run its example. {error}{fix}") from error.__cause__
         compiles = options.get("compile", isinstance(model, OptimizedModule)) and not isinstance(source.model, Package)
         self._model: Model | None = opened
-        self._compiler = Compiler(opened.forward) if compiles else None
+        self._compiler = Compiler(opened.new_double) if compiles else None
         self.shared: Instance = TorchInstance(opened, self._stream, serves=True)
         self.traits = Traits(
             source.inputs,

@@ -19,10 +19,11 @@ class Frames:
         """`requests` is held from the moment that there is something to put back, so that no request's own is lost."""
         self.effect: str | None = None
         self.read: str | None = None
+        self.shared = Watch()
+        """The globals and class attributes that the run could read."""
         self._where, self._requests = where, requests
         self._seen: set[CodeType] = set()
         self._generators: set[int] = set()
-        self._shared = Watch()
         self._undo = ExitStack()
 
     @contextmanager
@@ -36,7 +37,7 @@ class Frames:
                 sys.setprofile(previous if callable(previous) else None)
                 if hasattr(previous, "enable"):  # cProfile
                     previous.enable()
-                if (name := self._shared.changed()) is not None:
+                if (name := self.shared.changed()) is not None:
                     self.effect = f"it changes {name!r}"
 
     def _on_event(self, frame: FrameType, event: str, called: Any) -> None:
@@ -62,10 +63,10 @@ class Frames:
             if isinstance(generator := getattr(value, "__self__", value) if callable(value) else value, GENERATORS):
                 self._guard(generator)
         if is_users(scope.get("__name__")):
-            self._shared.add_names("", scope, global_names(code))
+            self.shared.add_names("", scope, global_names(code))
             for kind in type(frame.f_locals.get("self")).__mro__:
                 if is_users(kind.__module__):
-                    self._shared.add_names(kind.__name__, vars(kind), list(vars(kind)))
+                    self.shared.add_names(kind.__name__, vars(kind), list(vars(kind)))
             if stored := {name: scope[name] for name in global_names(code, "STORE_GLOBAL") if name in scope}:
                 self._undo.enter_context(self._requests)
                 self._undo.callback(scope.update, stored)

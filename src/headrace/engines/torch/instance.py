@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 
+import torch
+
 from headrace.device.graph import DriverGraph, Graph
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
@@ -63,6 +65,8 @@ class TorchInstance:
                     if (result.shape, result.dtype) != (target.shape, target.dtype):
                         raise CaptureError(f"output {name!r} changed its shape or type between two runs")
                     target.copy_(result)
+                if not any(target.numel() for target in targets.values()):
+                    torch.zeros(1, device=model.where)  # PyTorch warns of a graph with no kernel
 
         return lambda: stream.device.driver.enqueue(run, stream.handle)
 

@@ -1,11 +1,12 @@
 """The user's model, which only requests run, and its double, which rehearsals and graphs run."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from headrace.engines.torch.package import Package
 from headrace.engines.torch.signature import name_outputs
 from headrace.engines.torch.source import Source
 from headrace.engines.torch.tensors import CPU, Named, from_array, running_on, to_array
+from headrace.engines.torch.watch import Watch
 from headrace.errors import CaptureError, ClosedError, EngineError, HeadraceError, ModelError
 from headrace.shapes.compare import OTHER_KERNELS, agree
 from headrace.shapes.specs import Array, format_names
@@ -26,7 +28,11 @@ from headrace.shapes.specs import Array, format_names
 T = TypeVar("T")
 log = logging.getLogger("headrace")
 _rehearsing = threading.RLock()
-"""PyTorch keeps part of a dispatch mode in globals."""
+"""PyTorch keeps part of a dispatch mode in globals.
+
+Locks are taken in this order: a lane's, `no_capture`, this one, a double's turn, a model's requests.
+"""
+os.register_at_fork(after_in_child=_rehearsing._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -39,6 +45,7 @@ class Rehearsal:
     writes_inputs: bool
     weights: list[Any]
     """Whatever memory a graph of it would point to."""
+    shared: Watch
 
 
 @contextmanager
@@ -69,13 +76,18 @@ class Model:
         self.names: list[str] = []
         self._requests = threading.RLock()
         self._draws = False
+        self._watches = [self.double.originals]
         self._versioned = [tensor for tensor in self.double.tensors if not tensor.is_inference()]
+        for tensor in self._versioned:
+            if tensor.device != where:  # a graph holds a host scalar's value, not its address
+                self.double.originals.look(self.double.tensors[tensor], partial(_version, tensor))
 
     def try_example(self) -> dict[str, Array]:
         """Twice, which shows some state that is out of sight, as in native code."""
         with running_on(self.where, self._stream):
             inputs = {name: from_array(array, self.where) for name, array in self.example.items()}
-            first = _arrays(self.audition(inputs).outputs)
+            first = _arrays((audition := self.audition(inputs)).outputs)
+            self._watches.append(audition.shared)
             self.names = list(first)
             if self.obstacle is None and not _agree(self.audition(inputs).outputs, first, 1):
                 self._rule_out("two runs of the example gave different results")
@@ -95,7 +107,14 @@ class Model:
 
     def forward(self, inputs: Named) -> Named:
         """The double, unguarded, for shapes that have passed an audition."""
-        return self._call(self.double.model, inputs)
+        with self.double.turn:
+            return self._call(self.double.model, inputs)
+
+    def new_double(self) -> Callable[[Named], Named]:
+        """As `forward`, on a copy that the caller has to itself."""
+        with self.double.turn:
+            model = Double(self.double.model).model
+        return lambda inputs: self._call(model, inputs)
 
     def pick(self, results: Named, outputs: Sequence[str]) -> list[Any]:
         if missing := [name for name in outputs if name not in results]:
@@ -126,9 +145,9 @@ class Model:
 
     def close(self) -> None:
         """Let go of the model, which a closed session's traits would otherwise keep."""
-        with _rehearsing, self._requests:
+        with self._requests:
             self._source = replace(self._source, model=None, call=_closed)
-            self.double, self._versioned = Double(None), []
+            self.double, self._versioned, self._watches = Double(None), [], []
             vars(self).pop("_cpu_double", None)
         if self.where != CPU:
             with suppress(EngineError), running_on(self.where, self._stream):  # a lost device frees nothing
@@ -138,7 +157,7 @@ class Model:
     def _cpu_double(self) -> Double:
         if self.where != CPU and isinstance(self._source.model, Package):
             raise EngineError("the package was compiled for the GPU")
-        with running_on(self.where, self._stream):
+        with running_on(self.where, self._stream), self.double.turn:
             return self.double if self.where == CPU else Double(self.double.model, CPU)
 
     def _on_host(
@@ -152,7 +171,7 @@ class Model:
         inputs = {name: tensor.clone() for name, tensor in inputs.items()}
         operators = Operators(inputs, where, isinstance(double.model, Package))
         frames = Frames(where, self._requests)
-        with _rehearsing, guise() as asked:
+        with _rehearsing, guise() as asked, double.turn:
             if where != CPU:
                 keep_workspaces(where)
             try:
@@ -163,8 +182,9 @@ class Model:
                 changed = double.copies.changed()
                 if effect := operators.effect or frames.effect or (changed is not None and f"it changes {changed!r}"):
                     self._rule_out(effect)
-        read, weights = operators.read or frames.read, list(operators.weights.values())
-        return Rehearsal(self._named(result), read, bool(asked), operators.writes_inputs, weights)
+        outputs, read = self._named(result), operators.read or frames.read
+        weights = operators.lasting(outputs)
+        return Rehearsal(outputs, read, bool(asked), operators.writes_inputs, weights, frames.shared)
 
     def _call(self, model: Any, inputs: Named) -> Named:
         return self._named(self._source.call(model, inputs))
@@ -180,8 +200,9 @@ class Model:
 
     def notice_changes(self) -> None:
         with self._requests:
-            if self.obstacle is None and (name := self.double.originals.changed()) is not None:
-                self._rule_out(f"its {name!r} has changed since the session opened")
+            for watch in self._watches:
+                if self.obstacle is None and (name := watch.changed()) is not None:
+                    self._rule_out(f"its {name!r} has changed since the session opened")
 
     def _rule_out(self, reason: str) -> None:
         if self.obstacle is None:
@@ -192,6 +213,10 @@ class Model:
 
 def _closed(model: Any, inputs: Named) -> Any:
     raise ClosedError("the session is closed")
+
+
+def _version(tensor: Any) -> dict[str, int]:
+    return {"": tensor._version}
 
 
 def _arrays(tensors: Named) -> dict[str, Array]:

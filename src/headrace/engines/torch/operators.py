@@ -2,10 +2,11 @@
 
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from headrace.engines.torch.tensors import Named
 
@@ -13,6 +14,8 @@ aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _COPIES = (aten._to_copy, aten.copy_)
 _PUTS = (aten.index_put, aten.index_put_, aten._index_put_impl_)
+_LIKE_THEIR_INPUT = (aten._sample_dirichlet, aten.binomial)  # draws with no meta kernel
+_HOLDERS = (torch.Tensor, tuple, list)
 _READS = (aten._nested_tensor_from_mask, aten._nested_tensor_from_mask_left_aligned, aten._pack_padded_sequence)
 
 
@@ -29,12 +32,19 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         self.effect: str | None = None
         self.read: str | None = None
         self.draws, self.writes_inputs = False, is_native
-        self.weights: dict[int, Any] = {}
+        self._weights: dict[int, Any] = {}
         """The storages that the run did not make."""
+        self._made: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._where, self._is_native = where, is_native
         self._inputs = {_key(tensor) for tensor in inputs.values()}
         self._own = set(self._inputs)
         self._diverted: dict[int, Any] = {}
+        self._generators: dict[int, tuple[Any, Any]] = {}
+
+    def lasting(self, outputs: Named) -> list[Any]:
+        """After the run: the weights, and what it left in a cache, which may drop it while a graph still reads it."""
+        passing = self._inputs.union(map(_key, outputs.values()))
+        return [*self._weights.values(), *(storage for key, storage in self._made.items() if key not in passing)]
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -51,21 +61,23 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         written = [given[p.name] for p in parameters if p.alias_info and p.alias_info.is_write]
         if given.get("training") and "backward" not in op.name():  # batch norm does not declare these
             written += [given.get("running_mean"), given.get("running_var")]
-        taken = _tensors((args, kwargs))
+        taken = _tensors([*args, *kwargs.values()])
         if op is not aten.lift_fresh.default:
-            self.weights.update((_key(t), t.untyped_storage()) for t in taken if _key(t) not in self._own)
+            self._weights.update((_key(t), t.untyped_storage()) for t in taken if _key(t) not in self._own)
         for tensor in _tensors(written):
             self._before_write(tensor, op)
         if self._diverted:
             args, kwargs = tree_map_only(torch.Tensor, self._divert, (args, kwargs))
         if _draws(op, given):
             self.effect, self.draws = self.effect or f"it draws random numbers ({op.name()})", True
-            result = self._zeros(op, args, kwargs)
+            result = self._draw(op, args, kwargs)
         else:
             result = op(*args, **kwargs)
         made = _tensors(result)
         self.read = self.read or self._host_work(op, given, taken, made)
-        self._own.update(key for key in map(_key, made) if key not in self.weights)
+        fresh = {_key(tensor): tensor.untyped_storage() for tensor in made if _key(tensor) not in self._weights}
+        self._own.update(fresh)
+        self._made.update(fresh)
         return result
 
     def _before_write(self, tensor: Any, op: Any) -> None:
@@ -80,17 +92,19 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
             return tensor
         return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    def _zeros(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """In place of a draw. Not every random operator takes a generator."""
+    def _draw(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """From a copy of the model's own generator, since a seeded table may be cached. Otherwise zeros."""
+        if (generator := kwargs.get("generator")) is not None:
+            _, twin = self._generators.setdefault(generator._cdata, (generator, generator.clone_state()))
+            return op(*args, **{**kwargs, "generator": twin})
         device = kwargs.get("device") or next((t.device for t in _tensors(args)), "cpu")
         if op._schema.is_mutable:
             return kwargs.get("out", args[0]).zero_()
         args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to("meta"), (args, kwargs))
         if any(parameter.name == "device" for parameter in op._schema.arguments):
             kwargs = {**kwargs, "device": torch.device("meta")}
-        if "generator" in kwargs:
-            kwargs = {**kwargs, "generator": None}
-        return tree_map_only(torch.Tensor, lambda t: torch.zeros_like(t, device=device), op(*args, **kwargs))
+        like = args[0] if op.overloadpacket in _LIKE_THEIR_INPUT else op(*args, **kwargs)
+        return tree_map_only(torch.Tensor, lambda t: torch.zeros_like(t, device=device), like)
 
     def _host_work(self, op: Any, given: dict[str, Any], taken: list[Any], made: list[Any]) -> str | None:
         family = op.overloadpacket
@@ -128,7 +142,10 @@ def _is_dense(tensor: Any) -> bool:
 
 
 def _tensors(tree: Any) -> list[Any]:
-    return [leaf for leaf in tree_leaves(tree) if _is_dense(leaf)]
+    """Not `tree_leaves`, whose many calls would each wake the rehearsal's profiler."""
+    if isinstance(tree, tuple | list):
+        return [leaf for item in tree if isinstance(item, _HOLDERS) for leaf in _tensors(item)]
+    return [tree] if _is_dense(tree) else []
 
 
 def _key(tensor: Any) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,11 @@ def calling(model: Any, names: Sequence[str]) -> Call:
         signature = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
     except ValueError:  # a built-in function
         return _in_order if len(names) == 1 else _by_keyword
+    first = next(iter(signature.parameters.values()), None)
+    if first and [first.name] == list(names) and first.kind is first.POSITIONAL_OR_KEYWORD:
+        with suppress(TypeError):
+            signature.bind(None)
+            return _in_order  # a hook sees only positional arguments
     try:
         signature.bind(**dict.fromkeys(names))
     except TypeError as error:

@@ -19,6 +19,8 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 CONTAINERS = (dict, list, set, deque)
 _MACHINERY = sys.stdlib_module_names | {"torch", "numpy", "headrace"}
 _UNSPOKEN = ("_modules", "_parameters", "_buffers", "")
+_MARK = "_is_torch_compile"
+"""What `torch.compile` leaves on a module that it has called."""
 _MISSING = object()
 
 
@@ -90,7 +92,7 @@ class Watch:
         for path, look, then in self._looks:
             now = look()
             if len(now) != len(then) or not all(map(is_, now.values(), then.values())):
-                for key in [*then, *now]:
+                for key in (key for key in [*then, *now] if not (type(key) is str and key == _MARK)):
                     old, new = then.get(key, _MISSING), now.get(key, _MISSING)
                     if old is not new and not (type(old) is type(new) and type(old) in SCALARS and old == new):
                         return join(path, key)
