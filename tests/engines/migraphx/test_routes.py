@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import headrace as hr
+from headrace.device.stream import no_capture
 from headrace.drivers import rocm
 from headrace.engines.migraphx.instance import MOST_PROGRAMS
 from tests.engines.migraphx.cases import DENSE, on_standin, rows
@@ -153,3 +154,15 @@ def test_the_reference_target_takes_the_engines_own_call(fake):
     with hr.Session(DENSE, "cpu", options={"target": "ref"}) as session:
         check(session, 2), check(session, 2, seed=1)
         assert session.stats()["plain_runs"] == 2 and fake.counts("compile", "run") == [1, 2]
+
+
+def test_closing_does_not_wait_for_a_run_that_waits_to_free_a_program(start):
+    engine = start(DENSE)._router.engine
+    for count in range(MOST_PROGRAMS):
+        engine.run(rows(count + 1), ["y"])
+    with ThreadPoolExecutor(1) as thread, no_capture:  # as a session's `close` holds it
+        future = thread.submit(engine.run, rows(9), ["y"])
+        while len(engine.shared._programs) == MOST_PROGRAMS and not future.done():
+            time.sleep(0.001)
+        engine.close()
+    assert_same({"y": future.result()[0]}, EXPECTED(rows(9)))

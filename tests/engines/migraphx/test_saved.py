@@ -9,6 +9,7 @@ import pytest
 
 import headrace as hr
 from headrace.engines.migraphx import store
+from headrace.engines.migraphx.store import Store
 from tests.engines.migraphx.cases import DENSE, DENSE_GRAPH, WEIGHTS, on_standin, rows
 from tests.models import assert_same, model, plain
 
@@ -83,6 +84,20 @@ def test_a_damaged_file_is_compiled_again_and_replaced(compiles, tmp_path, caplo
     path.write_bytes(damage(path.read_bytes()))
     assert compiles() and not compiles() and "is damaged" in caplog.text
     assert len(list(path.parent.iterdir())) == 1
+
+
+@on_cpu
+def test_a_sound_file_outlives_a_failed_load(compiles, tmp_path, monkeypatch):
+    def fail(*_):
+        raise hr.EngineError("out of memory")
+
+    compiles()
+    [path] = (tmp_path / "saved").iterdir()
+    monkeypatch.setattr(Store, "_read", fail)
+    monkeypatch.setattr(Store, "_compile", fail)
+    with pytest.raises(hr.EngineError, match="out of memory"):
+        compiles()
+    assert path.exists()
 
 
 @on_cpu

@@ -56,9 +56,12 @@ class MigraphxInstance:
 
     def close(self) -> None:
         """An error's traceback may keep this object, but must not keep its programs."""
-        with self._lock:
-            self.stream.synchronize()
-            self._programs.clear()
+        if self._lock.acquire(blocking=False):  # a run under way may be waiting for the caller's `no_capture`
+            try:
+                self.stream.synchronize()
+                self._programs.clear()
+            finally:
+                self._lock.release()
 
 
 def _shapes(inputs: Mapping[str, Tensor]) -> Shapes:

@@ -86,7 +86,8 @@ class Store:
                         os.utime(path)
                     return self._on_device(partial(self._read, path))
             except (OSError, EngineError) as error:
-                log.debug("A saved program did not load: %s", str(error))
+                log.warning("%r did not load, so its program is compiled again: %s", str(path), str(error))
+                continue  # the file may be sound, and the GPU full
             log.warning("%r is damaged, so its program is compiled again.", str(path))
             with suppress(OSError):
                 path.unlink()
