@@ -5,8 +5,8 @@ import os
 import shutil
 import signal
 import socket
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from http.client import HTTPConnection
 
@@ -20,6 +20,7 @@ from ray.cluster_utils import Cluster
 
 import headrace as hr
 from headrace.ray import Predictor, deployment, ship
+from tests.manual import EXAMPLES, make_bundle
 from tests.models import GEMM, assert_same, floats, plain
 from tests.ray import sealed
 
@@ -43,6 +44,7 @@ def cluster():
     nodes.add_node(num_cpus=0, resources={"TPU": 0}, no_monitor=True, **local)
     nodes.add_node(num_cpus=2, num_gpus=1, resources={"TPU": 0, "away": 8}, **local)
     ray.init(nodes.address)
+    serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1"})
     yield
     ray.shutdown()
     nodes.shutdown()
@@ -56,12 +58,13 @@ def reaches_for_no_other_host():
 
 
 @pytest.fixture
-def shipped(tmp_path):
-    """With external weights, of which no file is left."""
+def shipped(request, tmp_path):
+    """A model with external weights, or its bundle. None of the driver's files is left."""
     (folder := tmp_path / "driver").mkdir()
     onnx.save(onnx.load_from_string(GEMM), folder / "m.onnx", save_as_external_data=True, size_threshold=0)
     assert len(list(folder.iterdir())) == 2
-    shipment = ship(folder / "m.onnx")
+    make_bundle(folder / "m.onnx", folder / "m.headrace")
+    shipment = ship(folder / getattr(request, "param", "m.onnx"))
     shutil.rmtree(folder)
     return shipment
 
@@ -93,20 +96,22 @@ def test_killing_a_worker_in_a_job_loses_and_repeats_no_row(shipped, tmp_path):
         compute=ray.data.ActorPoolStrategy(size=1),
         **AWAY,
     )
-    with ThreadPoolExecutor() as threads:
-        job = threads.submit(dataset.take_all)
+
+    def kill():
         while not victim.is_symlink():
-            assert not wait([job], 0.05).done, job.result()
-        os.kill(killed := int(os.readlink(victim)), signal.SIGKILL)
-        rows = sorted(job.result(), key=lambda row: row["id"])
+            time.sleep(0.05)
+        os.kill(int(os.readlink(victim)), signal.SIGKILL)
+
+    threading.Thread(target=kill, daemon=True).start()
+    rows = sorted(dataset.take_all(), key=lambda row: row["id"])
     assert [row["id"] for row in rows] == list(range(ROWS))
-    assert rows[0]["process"] == killed != rows[60]["process"]
+    assert rows[0]["process"] == int(os.readlink(victim)) != rows[60]["process"]
     assert_same({"y": np.stack([row["y"] for row in rows])}, {"y": EXPECTED})
 
 
-def test_a_path_that_workers_have_needs_no_other_argument(tmp_path):
+def test_a_path_serves_workers_that_have_the_file(tmp_path):
     (tmp_path / "model.onnx").write_bytes(GEMM)
-    dataset = ray.data.from_numpy(X).rename_columns({"data": "x"})
+    dataset = ray.data.from_items([{"x": row} for row in X], override_num_blocks=1)
     results = dataset.map_batches(Predictor, fn_constructor_args=[str(tmp_path / "model.onnx")]).take_batch(ROWS)
     assert_same(results, {"y": EXPECTED})
 
@@ -133,9 +138,11 @@ def post(body):
         return response.status, json.load(response)
 
 
+@pytest.mark.parametrize("shipped", ["m.headrace"], indirect=True)
 def test_a_deployment_answers_each_caller_by_handle_and_over_http(shipped):
-    serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1"})
-    handle = serve.run(deployment(ray_actor_options=AWAY).bind(shipped, merge=True, **ONE_THREAD))
+    handle = serve.run(
+        deployment(ray_actor_options=AWAY, graceful_shutdown_wait_loop_s=0.1).bind(shipped, merge=True, **ONE_THREAD)
+    )
     answers = [handle.run.remote({"x": row[None]}) for row in X]
     bad = handle.run.remote({"x": X[:, :3]})
     assert_same({"y": np.concatenate([answer.result()["y"] for answer in answers])}, {"y": EXPECTED})
@@ -147,3 +154,10 @@ def test_a_deployment_answers_each_caller_by_handle_and_over_http(shipped):
     for body, words in [('{"z": [1]}', "no input 'z'"), ("[1]", "a feed is a dict"), ("{", "line 1")]:
         status, results = post(body)
         assert status == 400 and words in results["error"]
+
+
+@pytest.mark.parametrize("example", [example for example in EXAMPLES if example.needs_cluster], ids=str)
+def test_an_example_of_the_manual_runs(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the workers stay where they are, and so lack its files
+    names = example.run("cpu", dataset=ray.data.from_items([{"x": X[0]}]))
+    assert "y" in (names["rows"][0] if "rows" in names else names["outputs"])

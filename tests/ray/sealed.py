@@ -3,11 +3,12 @@
     python -m tests.ray.sealed tests/ray/on_cluster.py    # the arguments go to pytest
 
 Each of Ray's ways out is switched off below. The network namespace, which has only loopback, holds whatever a later
-release adds, and counts the attempts. The process namespace ends with its first process.
+release adds, and counts the attempts. The process namespace ends with the tests, or with their parent.
 """
 
 import fcntl
 import os
+import shlex
 import socket
 import struct
 import subprocess
@@ -16,7 +17,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).parents[2]
-UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+UNSHARE = shlex.split("setpriv --pdeathsig KILL unshare --map-root-user --net --pid --fork --kill-child --mount-proc")
 SWITCHES = {
     "RAY_USAGE_STATS_ENABLED": "0",  # Ray Data's reports and its Prometheus queries too
     "RAY_USAGE_STATS_REPORT_URL": "none:",  # Ray would still report that reports are off
