@@ -213,7 +213,9 @@ def test_a_wait_inside_a_capture_is_refused(rig):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rig", ["cuda"], indirect=True)
 def test_a_graph_keeps_its_own_copy_of_an_uploaded_table(rig):
-    block, table = rig.block(), rig.pinned(DATA)
+    block = rig.block()
+    table = host_array(int(rig.driver._call("MallocHost", SIZE)), (SIZE,), DATA.dtype)  # an engine's, not ours
+    table[:] = DATA
     graph = rig.driver.capture(lambda: rig.driver.copy(block, table.ctypes.data, 100, rig.handle), rig.handle)
     table[:] = 0
     rig.driver.launch(graph, rig.handle)

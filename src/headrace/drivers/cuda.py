@@ -39,10 +39,20 @@ class CudaDriver(GpuDriver):
         super().__init__(Runtime(runtime, "cuda", index if count > 1 else None), index)
         self.dlpack_device = (2, index)
         self._driver_api = driver
+        self._pinned: dict[int, int] = {}
         self._call("Free", 0)  # creates the context
         _, device = driver.cuDeviceGet(index)
         _, self._context = driver.cuDevicePrimaryCtxRetain(device)
         self.description = driver.cuDeviceGetName(128, device)[1].split(b"\0")[0].decode()
+
+    def allocate_pinned(self, size: int) -> int:
+        address = super().allocate_pinned(size)
+        self._pinned[address] = size
+        return address
+
+    def free_pinned(self, address: int) -> None:
+        self._pinned.pop(address, None)
+        super().free_pinned(address)
 
     def record_all(self, event: Handle) -> None:
         if status := self._driver_api.cuCtxRecordEvent(self._context, int(event))[0]:
@@ -68,6 +78,8 @@ class CudaDriver(GpuDriver):
             from_pinned = from_memory == api.MemoryType.cudaMemoryTypeHost
             if not (is_flat and from_pinned and to_memory == api.MemoryType.cudaMemoryTypeDevice):
                 raise CaptureError("the engine copies through host memory during a run")
+            if any(0 <= source - start < size for start, size in list(self._pinned.items())):
+                continue  # a mapped input of ours, which each replay must read afresh
             uploads.append((node, target, source, copy.extent.width))
         if not uploads:
             return
