@@ -33,6 +33,7 @@ PHASE = 5000
 """Requests until the busy lengths change, so that buckets are retired and built again throughout."""
 STEADY = {"lanes": 2, "cache_dir": False}
 """Left to itself a session adds lanes for many minutes, up to its memory limit, and that would hide a leak."""
+SAMPLES = 200
 FLAT = 16  # MiB
 
 
@@ -87,7 +88,8 @@ def soak(machine: Machine, threads: int, requests: float = inf, seconds: float =
         try:
             while not wait(callers, 0.02, FIRST_EXCEPTION).done:
                 progress = max(traffic.count() / requests, (perf_counter() - start) / seconds)
-                quarters[min(3, int(4 * progress))].append(footprint(session))
+                if progress >= sum(map(len, quarters)) / SAMPLES:
+                    quarters[min(3, int(4 * progress))].append(footprint(session))
                 if progress >= 1:
                     break
         finally:
