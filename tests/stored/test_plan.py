@@ -109,6 +109,7 @@ def keywords(**given):
         ({"keyword": {}}, "has the key 'keyword'"),
         ({"goal": "speed"}, "'goal' is 'speed'"),
         ({"model": model_digest(add_one())}, "is for another model"),
+        ({"machine": {"kind": "CUDA"}}, "'kind' is 'CUDA'; use 'cpu', 'cuda', 'hip'"),
         ({"machine": []}, "'machine' is .*use an object"),
         ({"shapes": [{"x": [2, -4]}]}, r"gives 'x' \[2, -4\]"),
         ({"shapes": [{"x": [2, 5]}]}, r"gives 'x' \[2, 5\], but it is float32 \[n, 4\]"),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
+from headrace.drivers import VENDORS
 from headrace.errors import InputError
 from headrace.shapes.specs import format_names
 from headrace.stored import documents
@@ -13,6 +14,7 @@ from headrace.writing import whole_file
 
 VERSION = 1
 _GOALS = ("latency", "throughput")
+_KINDS = ["cpu", *VENDORS]
 _MOST_AXES = 32
 
 
@@ -41,6 +43,8 @@ class Plan:
             object.__setattr__(self, name, value)
         if self.goal not in _GOALS:
             raise InputError(f"'goal' is {self.goal!r:.80}; use 'latency' or 'throughput'")
+        if (device := self.machine.get("kind", "cpu")) not in _KINDS:
+            raise InputError(f"the machine's 'kind' is {device!r:.80}; use {format_names(_KINDS)}")
         if unknown := [key for key in self.keywords if key not in PLANNED]:
             raise InputError(f"'keywords' has {unknown[0]!r}; a plan can set {format_names(list(PLANNED), 16)}")
         if not isinstance(options := self.keywords.get("options"), dict | None):
