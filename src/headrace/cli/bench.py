@@ -25,6 +25,7 @@ from headrace.engines.protocol import Engine
 from headrace.errors import HeadraceError, InputError
 from headrace.session.session import Session
 from headrace.shapes.compare import difference, is_exact
+from headrace.stored import bundle
 from headrace.tune.timing import Timing, take_turns
 
 Runner = Callable[[Feed], Mapping[str, Any]]
@@ -74,12 +75,14 @@ def bench(
     with ExitStack() as stack:
         with working("Building and checking"):
             captures: Any = "auto" if graphs is None else graphs
-            session = Session(model, device, buckets=sizes, graphs=captures, cold="device", options=settings)
+            source = stack.enter_context(closing(bundle.Unpacked(model))).model if bundle.is_bundle(model) else model
+            keywords: dict[str, Any] = {"buckets": sizes, "graphs": captures, "cold": "device", "options": settings}
+            session = Session(model, device, cache_dir=False, **keywords)
             feeds = prepare(stack.enter_context(session), inputs, shapes, values)
             session.warmup(feeds[0])
             route = _route(session, feeds[0])
             pools = stack.enter_context(closing(Pools(session.device, 1 << 62, PINNED_LIMIT)))
-            engine = open_engine("auto", model, session.device, pools, settings, instances=route == "replay")
+            engine = open_engine("auto", source, session.device, pools, settings, instances=route == "replay")
             plain = _plain_runner(stack.enter_context(closing(engine)))
             coarse = not session.device.driver.is_host
             contenders: dict[str, Callable[[Feed], object]] = {"onnxruntime": plain, "headrace": session.run}

@@ -23,13 +23,11 @@ from headrace.stored.plan import Plan
 from headrace.tune.tuner import tune
 from headrace.writing import check_target
 
-PlanFile = Annotated[Path | None, Option("--plan", metavar="FILE", help="A plan from `headrace tune`.")]
-
 
 def compile_bundle(
     model: flags.Model,
     output: Annotated[Path, Option("--output", "-o", metavar="BUNDLE", help="The file to write.")],
-    plan_file: PlanFile = None,
+    plan_file: flags.PlanFile = None,
     seconds: Annotated[float, Option("--seconds", help="To tune for, without --plan. 0 keeps the defaults.")] = 30,
     goal: Annotated[Literal["latency", "throughput"], Option("--goal", help="What to tune for.")] = "latency",
     inputs: flags.Samples = None,

@@ -11,11 +11,12 @@ from typer import Argument, Option
 from headrace.errors import InputError
 from headrace.writing import check_target
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file, or a bundle.")]
 DeviceName = Annotated[str, Option("--device", metavar="DEVICE", help="auto, cpu, cuda:N or hip:N.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]
 Trace = Annotated[Path | None, Option("--trace", metavar="FILE", help="Write a timeline for Perfetto, as .json.")]
 Graphs = Annotated[bool | None, Option("--graphs/--no-graphs", help="Capture even on the CPU, or not even on a GPU.")]
+PlanFile = Annotated[Path | None, Option("--plan", metavar="FILE", help="A plan from `headrace tune`.")]
 Inputs = Annotated[
     Path | None, Option("--inputs", metavar="FILE", help="An .npy or .npz, in place of inputs made from the signature.")
 ]

@@ -11,7 +11,6 @@ from headrace.check import trace
 from headrace.check.observer import Work
 from headrace.check.watch import watch
 from headrace.cli import flags
-from headrace.cli.compile import PlanFile
 from headrace.cli.feeds import describe
 from headrace.cli.files import as_arrays, read_feed, write_arrays
 from headrace.cli.terminal import show, table, working
@@ -27,7 +26,7 @@ def run(
     only: Annotated[list[str] | None, Option("--only", metavar="OUTPUT", help="Keep this output. Repeatable.")] = None,
     device: flags.DeviceName = "auto",
     options: flags.EngineOptions = None,
-    plan: PlanFile = None,
+    plan: flags.PlanFile = None,
     timeline: flags.Trace = None,
     as_json: flags.Json = False,
 ) -> None:

@@ -38,12 +38,10 @@ class Build:
         bucket: Bucket,
         packing: Packing,
         sample: list[Array],
-        options: Options | None = None,
+        options: Options,
     ) -> None:
         """The sample has the packing's shapes."""
-        self._maps = options is not None and options.staging == "mapped"
-        if options is not None and options.staging_threads:
-            packing.threads = options.staging_threads
+        self._maps = options.staging == "mapped"
         self._engine, self._pools, self._bucket, self._packing, self._sample = engine, pools, bucket, packing, sample
         self._device = pools.device.device
         names = tuple(dict.fromkeys(spec.name for spec in engine.traits.outputs))

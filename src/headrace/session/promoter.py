@@ -2,13 +2,14 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Generator
 from operator import attrgetter
 from typing import Any
 
 from headrace.device.pool import Pools
 from headrace.device.tensor import Tensor
-from headrace.engines.protocol import Engine
+from headrace.engines.protocol import Engine, Opaque
 from headrace.errors import CaptureError, CaptureInterruptedError, HeadraceError
 from headrace.session.budget import Budget
 from headrace.session.build import Build
@@ -31,6 +32,8 @@ CROWDED = 8
 _MOST_PENDING = 4
 _TRIES = 3
 _SHORT_SECONDS = 1e-3
+_LOOK_SECONDS = 0.1
+_RESTS_PER_LOOK = 500
 Vet = Callable[[Lane, Results], None]
 """Raises if a new lane, whose eager run gave these results, must not serve."""
 _uses = attrgetter("uses")
@@ -67,6 +70,14 @@ class Promoter:
             self.obstacle = opaque.obstacle
             self._catalog.forget_plans()
             self.add_job(self._retire_all())
+
+    def _keep_looking(self, opaque: Opaque) -> None:
+        """A replay runs none of the model's Python, so it cannot notice that the user has changed the model."""
+        while self.obstacle is None and not self.closed:
+            started = time.thread_time()
+            opaque.notice_changes()
+            self.heed()
+            time.sleep(max(_LOOK_SECONDS, _RESTS_PER_LOOK * (time.thread_time() - started)))
 
     def _retire_all(self) -> Steps:
         for bucket in list(self.built):
@@ -109,7 +120,11 @@ class Promoter:
             self._catalog.forget_plans()
             candidate.testing = False
         if candidate.named and candidate.verdict and not candidate.verdict.pads:
-            fix = "" if self._options.lossy else " lossy=True pads it all the same."
+            fix = (
+                ""
+                if self._options.lossy or "no mask" not in candidate.verdict.reason
+                else " lossy=True pads it all the same."
+            )
             log.warning(
                 "%s is not padded and runs at exact sizes: %s.%s", candidate.label, candidate.verdict.reason, fix
             )
@@ -192,7 +207,8 @@ class Promoter:
         return bool(bucket.lanes)
 
     def _add_lanes(self, bucket: Bucket, arrays: list[Array], lanes: int, vet: Vet | None = None) -> Steps:
-        packing = Packing([a.shape for a in arrays], [a.dtype for a in arrays], self._policy.fills)
+        shapes, dtypes = [array.shape for array in arrays], [array.dtype for array in arrays]
+        packing = Packing(shapes, dtypes, self._policy.fills, self._options.staging_threads)
         while len(bucket.lanes) < max(lanes, self._options.lanes or 1):
             build = Build(self._engine, self._pools, bucket, packing, arrays, self._options)
             captures = self.obstacle is None and bucket.shapes is not None
@@ -236,6 +252,8 @@ class Promoter:
         ]
 
     def _publish(self, bucket: Bucket, lane: Lane, packing: Packing, build: Build) -> bool:
+        if not self._has_lane and (opaque := self._engine.traits.opaque):
+            threading.Thread(target=self._keep_looking, args=[opaque], name="headrace-lookout", daemon=True).start()
         self._has_lane, bucket.lane_bytes = True, lane.nbytes
         shapes = {name: array.shape for name, array in build.expected.items()}
         if bucket.shapes is not None and (name := self._policy.misfit(bucket.shapes, shapes)):

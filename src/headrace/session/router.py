@@ -226,7 +226,9 @@ class Router:
     def _at_exact_shape(
         self, plan: Plan, values: list[Any], on_device: Sequence[int], want: Want, given: Stream | None, waits: bool
     ) -> Flight:
-        packing = plan.packing = plan.packing or Packing(plan.shapes, self._dtypes, self.policy.fills)
+        packing = plan.packing = plan.packing or Packing(
+            plan.shapes, self._dtypes, self.policy.fills, self.options.staging_threads
+        )
         bucket = self.promoter.any_shape
         bucket.requests += 1
         while (lane := bucket.pick(given)) is not None:

@@ -41,6 +41,7 @@ _HARMLESS_OPTIONS: dict[str, Any] = {
     "cudnn_conv1d_pad_to_nc1d": _PROVIDER_SWITCH,
     "fuse_conv_bias": _PROVIDER_SWITCH,
     "prefer_nhwc": _PROVIDER_SWITCH,
+    "sdpa_kernel": range(32),
     "use_tf32": _PROVIDER_SWITCH,
     "fixed_dimensions": _SWITCH,
     "target": ("gpu", "ref"),

@@ -13,6 +13,7 @@ Keywords = dict[str, Any]
 
 PRECISIONS = ("fp16", "bf16")
 _LARGEST_MAPPED, _LEAST_THREADED = 1 << 20, 128 << 10
+_EFFICIENT_ATTENTION, _CUDNN_ATTENTION, _PLAIN_ATTENTION = 2, 8, 16  # ONNX Runtime's bits for `sdpa_kernel`
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,9 @@ def _all(
     if facts.is_staged and on_gpu and facts.request_bytes >= _LEAST_THREADED:
         counts = {THREADS // 2, min(16, int(cpu_allowance())), 1} - {0, THREADS}
         yield from (_keyword("staging_threads", count) for count in sorted(counts, reverse=True))
+    if is_ort and on_gpu and any("Attention" in operator for operator in facts.operators):
+        kernels = (_PLAIN_ATTENTION, _CUDNN_ATTENTION | _EFFICIENT_ATTENTION | _PLAIN_ATTENTION)
+        yield from (_option("sdpa_kernel", bits) for bits in kernels)
     if captures:
         if convolves and facts.request_bytes <= _LARGEST_MAPPED:
             yield _keyword("staging", "mapped")

@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -276,6 +277,16 @@ def test_an_update_of_a_scalar_that_lies_elsewhere_ends_graphs(open_model, where
     assert check(session, model, [rows(2)], where)["replays"] == 1
     scale.add_(1)
     session.warmup()
+    assert check(session, model, [rows(2)], where)["replays"] == 0
+
+
+def test_a_change_is_noticed_with_no_eager_request(open_model, where):
+    session = open_model(model := dense(where), rows(2))
+    session.warmup(rows(2))
+    model[0].weight = nn.Parameter(torch.ones(8, 4).to(where))
+    deadline = time.monotonic() + 10
+    while session.stats()["buckets"] and time.monotonic() < deadline:
+        time.sleep(0.01)
     assert check(session, model, [rows(2)], where)["replays"] == 0
 
 
