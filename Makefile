@@ -6,6 +6,9 @@ AMD := $(and $(wildcard /dev/kfd),$(wildcard $(or $(ROCM_PATH),/opt/rocm)/lib/li
 EXTRA ?= $(if $(NVIDIA),cuda,$(if $(AMD),rocm,cpu))
 READY := $(VENV)/ready-$(EXTRA)
 TORCH ?= torch==2.13.0
+# Python compiles what is imported, once, which is a small part of what pip would compile.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test check gpu
 
@@ -14,7 +17,7 @@ run: $(READY)
 
 # GPU tests that run side by side would disturb each other's memory counts.
 test: $(VENV)/has-torch $(VENV)/has-hip
-	$(BIN)/python -m pytest $(if $(filter cpu,$(EXTRA)),-n auto --maxprocesses 4)
+	$(BIN)/python -m pytest $(if $(filter cpu,$(EXTRA)),-n auto --maxprocesses 4 --dist worksteal)
 
 check: $(READY)
 	$(BIN)/ruff check .
@@ -29,20 +32,23 @@ gpu: $(VENV)/has-torch
 	$(BIN)/python -m benchmarks --json build/benchmarks.json
 
 # onnxruntime and onnxruntime-gpu overwrite each other, so a change of extra starts afresh.
+# The pip that comes with Python 3.11 takes twice as long as a new one.
 # The clients come without their requirements, which would bring onnxruntime and PyTorch.
 $(READY): pyproject.toml setup.py src/headrace/device/_staging.c
 	$(PYTHON) -m venv $(if $(filter-out $@,$(wildcard $(VENV)/ready-*)),--clear) $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRA),dev]"
-	$(BIN)/python -m pip install --quiet --no-deps rapidocr fastembed silero-vad
+	$(INSTALL) --upgrade pip
+	$(INSTALL) --editable ".[$(EXTRA),dev]"
+	$(INSTALL) --no-deps rapidocr fastembed silero-vad
 	touch $@
 
 # silero-vad imports PyTorch. Its CPU build is enough, and far smaller: pip takes that where it is offered one.
 $(VENV)/has-torch: $(READY)
-	$(BIN)/python -m pip install --quiet "$(TORCH)"
+	$(INSTALL) "$(TORCH)"
 	touch $@
 
 # AMD's HIP runtime, for tests/hip/standin.py. Without it those tests skip, or fail if STANDIN_REQUIRED is set.
-$(VENV)/has-hip: $(READY)
+# It follows PyTorch so that no two pips write at once.
+$(VENV)/has-hip: $(VENV)/has-torch
 	micromamba create --yes --quiet --prefix $(abspath $(VENV))/rocm -c conda-forge hip-runtime-amd=6.3.3 rocr-runtime=6.3.3 \
-		&& $(BIN)/python -m pip install --quiet "rocm-bindings-hip>=10,<11" && touch $@ \
+		&& $(INSTALL) "rocm-bindings-hip>=10,<11" && touch $@ \
 		|| { echo "AMD's HIP runtime could not be installed. Its tests need micromamba on x86-64 Linux."; test -z "$$STANDIN_REQUIRED"; }

@@ -10,13 +10,18 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+NO_COMPILER = "/no/compiler"
 USE = """
 import numpy as np
+import onnx.parser
 import headrace as hr
 from headrace.device import staging
 
 values = np.arange(100_000)
 assert (hr.Device("cpu").upload(values).numpy() == values).all()
+model = onnx.parser.parse_model('<ir_version: 9, opset_import: ["": 18]> g (int64[n] x) => (int64[n] y) { y = Neg(x) }')
+with hr.Session(model, "cpu", graphs=True, cache_dir=False) as session:
+    assert (session.run({"x": values})["y"] == -values).all()
 print(hr.__file__, staging.IS_NATIVE, sep="\\n")
 """
 
@@ -37,43 +42,60 @@ def source(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def git_url(source, tmp_path):
+    repository = shutil.copytree(source, tmp_path / "repository", ignore=shutil.ignore_patterns("*.egg-info"))
+    shutil.copy(ROOT / ".gitignore", repository)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "--message", "Start"]):
+        run(*git, *command, cwd=repository)
+    return f"git+{repository.as_uri()}"
+
+
+def modules(folder):
+    return {path.relative_to(folder) for path in (folder / "headrace").rglob("*.py")}
+
+
 def build(source, folder, *options):
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, *options, source)
     return folder
 
 
-def install_and_use(requirement, folder, *options, **environment):
+def install_and_use(source, requirement, folder, *options, **environment):
     """Returns whether the installed copy is native, and what it logged."""
     target = folder / "site"
-    install = ["install", "--no-deps", "--no-cache-dir", "--target", target, *options, requirement]
+    install = ["install", "--no-deps", "--no-cache-dir", "--no-compile", "--target", target, *options, requirement]
     run(sys.executable, "-m", "pip", *install, cwd=folder, **environment)
+    assert modules(target) == modules(source / "src")
+    assert "doctor" in run(target / "bin/headrace", "--help", cwd=folder, PYTHONPATH=str(target)).stdout
     result = run(sys.executable, "-c", USE, cwd=folder, PYTHONPATH=str(target))
     location, is_native = result.stdout.splitlines()
     assert Path(location).is_relative_to(target)
     return is_native == "True", result.stderr
 
 
-def test_a_wheel_built_from_the_sdist(source, tmp_path):
+def test_a_wheel_built_from_the_sdist_is_native_and_needs_no_compiler(source, tmp_path):
     (wheel,) = build(source, tmp_path / "dist").glob("*.whl")
     assert {"headrace/py.typed", "headrace/device/_staging.pyi"} <= set(zipfile.ZipFile(wheel).namelist())
-    assert install_and_use(wheel, tmp_path)[0]
+    assert install_and_use(source, wheel, tmp_path, CC=NO_COMPILER)[0]
 
 
 def test_the_sdist_without_a_compiler(source, tmp_path):
     (sdist,) = build(source, tmp_path / "dist", "--sdist").glob("*.tar.gz")
-    is_native, logged = install_and_use(sdist, tmp_path, "--no-build-isolation", CC=str(tmp_path / "no-compiler"))
+    is_native, logged = install_and_use(source, sdist, tmp_path, "--no-build-isolation", CC=NO_COMPILER)
     assert not is_native and "C compiler" in logged
 
 
-def test_a_git_url_with_only_the_declared_build_requirements(source, tmp_path):
-    repository = shutil.copytree(source, tmp_path / "repository", ignore=shutil.ignore_patterns("*.egg-info"))
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
-    for command in (["init"], ["add", "."], ["commit", "--message", "Start"]):
-        run(*git, *command, cwd=repository)
-    assert install_and_use(f"git+{repository.as_uri()}", tmp_path)[0]
+def test_a_git_url_with_only_the_declared_build_requirements(source, git_url, tmp_path):
+    assert install_and_use(source, git_url, tmp_path)[0]
+
+
+def test_a_git_url_without_a_compiler(source, git_url, tmp_path):
+    is_native, logged = install_and_use(source, git_url, tmp_path, "--no-build-isolation", CC=NO_COMPILER)
+    assert not is_native and "C compiler" in logged
 
 
 def test_importing_loads_no_engine_and_no_gpu_library():
     code = "import sys, headrace; headrace.Device('cpu').upload(1); print(*sys.modules)"
     loaded = {name.partition(".")[0] for name in run(sys.executable, "-c", code).stdout.split()}
-    assert "headrace" in loaded and not loaded & {"onnxruntime", "onnx", "torch", "cuda", "rocm"}
+    assert "headrace" in loaded and not loaded & {"onnxruntime", "onnx", "torch", "cuda", "rocm", "ray"}
