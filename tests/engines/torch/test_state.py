@@ -176,7 +176,7 @@ def test_a_stateful_module_takes_one_request_at_a_time_in_order(open_model, grap
         session.warmup(zeros)
         seen.append([future.result()["output"][0, 0] for future in futures])
 
-    threads = [threading.Thread(target=client) for _ in range(3)]
+    threads = [threading.Thread(target=client, daemon=True) for _ in range(3)]
     for act in (threading.Thread.start, threading.Thread.join):
         list(map(act, threads))
     assert all(numbers == sorted(numbers) for numbers in seen)
@@ -209,7 +209,7 @@ def test_other_threads_draws_are_neither_blamed_on_the_model_nor_undone(open_mod
             drawn.append((random.random(), np.random.rand(), torch.rand(1).item()))
 
     seed_all()
-    (thread := threading.Thread(target=draw)).start()
+    (thread := threading.Thread(target=draw, daemon=True)).start()
     session = open_model(model, rows(2), buckets={"x:0": [4, 8]})
     session.warmup(rows(3), rows(7))
     done.set()
