@@ -116,6 +116,13 @@ def test_a_path_serves_workers_that_have_the_file(tmp_path):
     assert_same(results, {"y": EXPECTED})
 
 
+def test_a_path_that_only_the_driver_has_stops_the_job_and_names_the_fix(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.onnx").write_bytes(GEMM)
+    with pytest.raises(ray.exceptions.RayError, match=r"headrace\.ray\.ship\('model\.onnx'\)"):
+        ray.data.from_items([{"x": X[0]}]).map_batches(Predictor, fn_constructor_args=["model.onnx"]).take_all()
+
+
 def test_a_worker_takes_the_gpu_that_it_was_given_or_fails(shipped):
     @ray.remote(num_gpus=1)
     def predict():
