@@ -81,6 +81,6 @@ CASES = {
     RESTARTED: (resnet, (1,), 22),
     "tuned resnet, B 32": (resnet, (32,), 18),
     "tuned upscale, 720p": (upscale, (), 14),
-    "tuned ocr, 6 x 320": (ocr, (6, 320), 36),
+    "tuned ocr, 6 x 320": (ocr, (6, 320), 40),
 }
 ROWS = [*(Row(name, partial(_tuned, *case)) for name, case in CASES.items()), Row("tuned, in all", _count)]

@@ -17,8 +17,8 @@ HANG = object()
 def run(monkeypatch):
     """Starting a worker and each trial take a second. The default's ratio comes first, and the second timing last."""
 
-    def run(ratios, count, seconds=100):
-        clock, answers = [0], iter(ratios)
+    def run(ratios, count, seconds=100, free=()):
+        clock, answers, levels = [0], iter(ratios), iter(free)
 
         class Worker:
             facts = None
@@ -31,7 +31,7 @@ def run(monkeypatch):
                 clock[0] += timeout if ratio is HANG else 1
                 if ratio is HANG:
                     raise LostError("it did not finish")
-                return Outcome(Score(100 * ratio, ratio, 0.02, 0), None, 7)
+                return Outcome(Score(100 * ratio, ratio, 0.02, 0), None, next(levels, 7))
 
             def close(self):
                 pass
@@ -63,6 +63,11 @@ def test_gains_add_up(run):
 def test_a_winner_that_does_not_win_again_gives_way_to_the_default(run, again):
     found, verdicts, _ = run([1, 0.8, again], 1)
     assert (found, verdicts["default"]) == ("", "chosen")
+
+
+@pytest.mark.parametrize(("after", "workers"), [(1000, 1), (995, 1), (900, 2)])
+def test_a_candidate_that_keeps_memory_leaves_the_next_a_new_worker(run, after, workers):
+    assert run([1, 1, 1], 2, free=[1000, after, 1000])[2] == 3 + workers
 
 
 def test_what_the_default_differs_from_itself_is_noise(run):

@@ -20,6 +20,8 @@ LOW_PRECISION_TOLERANCE = 1e-2
 _PATIENCE = 600
 """Seconds beyond the budget, for the default alone."""
 _TIMING_SHARE, _SHORTEST_TIMING, _LONGEST_TIMING = 1 / 50, 0.05, 2
+_RESIDUE = 0.01
+"""The share of free memory that may stay taken, by the kernels that libraries load, before a worker is replaced."""
 log = logging.getLogger("headrace")
 
 
@@ -31,6 +33,8 @@ class Search:
         self._worker: Worker | None = None
         self._here: Bench | None = None
         self._note = ""
+        self._level = 0
+        """Free device memory after the worker's first trial."""
         self.rows: list[Row] = []
 
     def start(self) -> Facts:
@@ -101,7 +105,10 @@ class Search:
             outcome = self._worker.attempt(*trial, timeout)
         except HeadraceError as error:  # the worker is gone, or its device is
             outcome = Outcome(None, str(error) if isinstance(error, LostError) else f"it failed: {error}", None, True)
-        if outcome.is_unsafe and self._worker is not None:
+        self._level = self._level or outcome.free_bytes or 0
+        has_leaked = outcome.free_bytes is not None and outcome.free_bytes < self._level * (1 - _RESIDUE)
+        if (outcome.is_unsafe or has_leaked) and self._worker is not None:
+            self._level = 0
             self._worker.close()
             self._worker = None
         return outcome, self._spent - began
