@@ -30,6 +30,7 @@ gpu: $(VENV)/has-torch
 	$(BIN)/python -m pytest -m gpu
 	mkdir -p build
 	$(BIN)/python -m benchmarks --json build/benchmarks.json
+	$(BIN)/python -m benchmarks.soak --json build/soak.json
 
 # onnxruntime and onnxruntime-gpu overwrite each other, so a change of extra starts afresh.
 # The pip that comes with Python 3.11 takes twice as long as a new one.
