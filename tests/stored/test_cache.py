@@ -172,6 +172,14 @@ def test_where_the_cache_is(monkeypatch, tmp_path, folder):
             hr.Session(GEMM, "cpu", cache_dir=bad)
 
 
+def test_a_user_with_no_home_is_served_without_a_cache(start, monkeypatch, tmp_path, caplog):
+    for name in ("HEADRACE_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert serves(start(GEMM, rows(2)))
+    assert "no home folder" in caplog.text and not list(tmp_path.iterdir())
+
+
 def test_the_command_lists_and_clears_only_its_own_files(start, folder, headrace):
     assert "0 entries" in headrace.text("cache", "clear") and not folder.exists()
     start(GEMM, rows(2))

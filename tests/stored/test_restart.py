@@ -145,6 +145,16 @@ def test_a_graph_that_disagrees_on_other_integers_never_serves(start, device, mo
         assert session.stats()["builds"] == 0 and "its graph gave another result" in session.explain()
 
 
+@pytest.mark.parametrize("device", ["late"], indirect=True)
+def test_integers_that_the_cpu_refuses_never_reach_a_lane(start, monkeypatch):
+    shifted = model(
+        "(int64[n] x) => (float[n, 4] y) { at = Sub(x, k)  y = Gather(table, at) }", k=np.int64(3), table=floats(2, 4)
+    )
+    start(shifted, {"x": np.array([3, 4])})
+    monkeypatch.setattr(promoter, "Build", None)
+    assert "out of data bounds" in start(shifted).explain()
+
+
 @pytest.mark.parametrize("graphs", [True, "warmup"])
 def test_a_capture_waits_for_a_caller(start, device, graphs):
     start(GEMM, rows(2), graphs=graphs)

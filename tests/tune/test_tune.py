@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -106,6 +107,24 @@ def test_bad_input_is_refused_before_any_work(wrong, words):
         hr.tune(GEMM, **{"feeds": FEED} | wrong)
 
 
+@pytest.mark.parametrize(
+    ("found", "tolerance", "followed"),
+    [({}, None, [True, False]), ({"fp16": True}, None, [False, True]), ({}, 0.5, [False, False])],
+    ids=["exact", "fp16", "loose"],
+)
+def test_the_cache_never_loosens_a_sessions_results(monkeypatch, tmp_path, found, tolerance, followed):
+    chosen = Mock(rows=[], **{"run.return_value": {"lanes": 2, "options": found}})
+    monkeypatch.setattr(tuner, "Search", lambda *_: chosen)
+    monkeypatch.setattr(tuner, "changes", lambda *_: [])
+    hr.tune(GEMM, FEED, allow="fp16", tolerance=tolerance, device="cpu", cache_dir=tmp_path)
+    with (
+        hr.Session(GEMM, "cpu", cache_dir=tmp_path) as usual,
+        hr.Session(GEMM, "cpu", cache_dir=tmp_path, options={"fp16": True}) as halved,
+    ):
+        assert ["follows the cached plan" in session.explain() for session in (usual, halved)] == followed
+        np.testing.assert_array_equal(usual.run(FEED)["y"], plain(GEMM)(FEED)["y"])
+
+
 @pytest.fixture
 def command(monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
@@ -129,6 +148,13 @@ def test_the_commands_json_is_the_plan(command, monkeypatch):
     plan = hr.Plan("digest", {}, "latency", {"lanes": 2})
     monkeypatch.setattr(tuner, "tune", lambda *_, **__: plan)
     assert json.loads(command("gemm.onnx --json")[1]) == json.loads(plan.encode())
+
+
+def test_a_bundle_is_not_tuned(command):
+    assert main(["compile", "gemm.onnx", "-o", "gemm.headrace", "--seconds", "0", "--device", "cpu"]) == 0
+    assert "is a bundle" in command("gemm.headrace")[2]
+    with pytest.raises(hr.InputError, match="is a bundle"):
+        hr.tune("gemm.headrace", FEED)
 
 
 def test_the_command_refuses_bad_input(command):

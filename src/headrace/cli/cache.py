@@ -25,7 +25,7 @@ def cache(
       headrace cache clear --cache-dir /var/cache/models
     """
     if (opened := open_cache(folder)) is None:
-        show({"folder": None, "bytes": 0, "entries": []}, "HEADRACE_CACHE_DIR has turned the cache off.", as_json)
+        show({"folder": None, "bytes": 0, "entries": []}, "The cache is off; see HEADRACE_CACHE_DIR.", as_json)
         return
     entries = [_described(entry) for entry in opened.entries()]
     total = sum(entry["bytes"] for entry in entries)

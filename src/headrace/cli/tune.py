@@ -39,7 +39,8 @@ def tune(
     """Find the settings that run a model fastest here.
 
     Each candidate is checked against the engine's own result and timed against the default. The plan goes into the
-    cache, where a later session finds it. What --bucket, --graphs and --option set is not searched.
+    cache, where a later session finds it; one with a lower precision, only if its options ask for that. What
+    --bucket, --graphs and --option set is not searched.
 
     \b
     Examples:
@@ -47,6 +48,7 @@ def tune(
       headrace tune encoder.onnx --inputs short.npz --inputs long.npz --goal throughput -o plan.json
       headrace tune ocr.onnx --shape x=6x3x48x320 --allow fp16 --tolerance 0.05
     """
+    tuner.refuse_bundle(model)
     if output is not None:
         check_target(output, [".json"], model, *inputs or ())
     keywords: dict[str, Any] = {

@@ -14,12 +14,12 @@ from headrace.engines.ort.settings import CPU, CUDA, MIGRAPHX, TENSORRT, load_cu
 from headrace.errors import InputError
 from headrace.session.options import check_options
 from headrace.stored.cache import open_cache
+from headrace.stored.keywords import PLANNED
 
 Providers = dict[str, dict[str, str]]
 """Each provider's options, in order of precedence."""
 
-_KEYWORDS: dict[str, Any] = {"buckets": "auto", "pad": None, "lossy": False, "graphs": "auto", "cold": "auto"}
-_KEYWORDS |= {"lanes": None, "memory_limit": None, "staging": "copied", "staging_threads": None}
+_KEYWORDS = {key: default for key, default in PLANNED.items() if key not in ("engine", "options")}
 _PROVIDER_OBSTACLES = {
     "enable_cuda_graph": "captures its own graphs",
     "trt_cuda_graph_enable": "captures its own graphs",

@@ -43,7 +43,8 @@ def install(device: str | Device | None = None, **keywords: Any) -> None:
     """From now on, `onnxruntime.InferenceSession` makes Headrace's sessions. Another call replaces these arguments.
 
     device: overrides the providers that clients ask for.
-    keywords: those of `Session`, but for `engine`, `options` and `plan`. They apply to every model.
+    keywords: those of `Session`, but for `engine`, `options`, `example`, `plan`, `merge` and `queue`. They apply to
+        every model.
     """
     InferenceSession._wishes = check_wishes(device, **keywords)
     _replace(_ORIGINAL, InferenceSession)

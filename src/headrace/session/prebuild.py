@@ -20,7 +20,8 @@ from headrace.session.intake import Intake, Want
 from headrace.session.lanes import Bucket, Lane
 from headrace.session.plan import Plan
 from headrace.session.policy import Policy
-from headrace.session.promoter import MOST_BUCKETS, Promoter
+from headrace.session.promoter import Promoter
+from headrace.session.roster import MOST_BUCKETS
 from headrace.shapes.compare import OTHER_KERNELS, agree, is_exact, variant
 from headrace.shapes.specs import Array, Shape
 
@@ -88,6 +89,9 @@ class Prebuilder:
             rows = next((axis.inputs for axis in traits.axes if axis.obstacle is None), ())
             members = [(self._intake.names.index(name), at) for name, at in rows]
             self._engine.run_on_cpu(self._feed(crop(sample, members, 1)), self._want.names)
+            if not traits.opaque:  # with two rows, since the first may have no zero
+                second = crop(self._made_up(shapes, is_second=True), members, 2)
+                self._engine.run_on_cpu(self._feed(second), self._want.names)
         return sample
 
     def _made_up(self, shapes: tuple[Shape, ...], is_second: bool) -> list[Array]:

@@ -40,7 +40,11 @@ class Entry(NamedTuple):
 def open_cache(cache_dir: Any = None) -> "Cache | None":
     """None if it is off. Nothing is touched until there is something to read or write."""
     if cache_dir is None:
-        cache_dir = os.environ.get("HEADRACE_CACHE_DIR") or user_cache_dir("headrace")
+        try:
+            cache_dir = os.environ.get("HEADRACE_CACHE_DIR") or user_cache_dir("headrace")
+        except RuntimeError:
+            _warn_once("There is no cache, because this user has no home folder; set HEADRACE_CACHE_DIR.")
+            return None
         if cache_dir.lower() in ("off", "0", "false"):
             return None
     if cache_dir is False:

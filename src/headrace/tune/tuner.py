@@ -1,6 +1,7 @@
 """Finding the settings that suit one model, its requests and this machine."""
 
 import inspect
+import logging
 from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from numbers import Real
@@ -17,6 +18,7 @@ from headrace.session.routes import on_host
 from headrace.session.runner import Feed
 from headrace.session.session import Session
 from headrace.shapes.specs import Shape, format_names
+from headrace.stored.bundle import is_bundle
 from headrace.stored.cache import open_cache
 from headrace.stored.identity import machine, model_digest
 from headrace.stored.keywords import check_harmless, chosen, describe
@@ -28,6 +30,7 @@ from headrace.tune.space import PRECISIONS, Change, Keywords, changes
 MOST_SECONDS = 86_400
 _MOST_TIMED = 16
 _RANDOM = "the model draws random numbers or keeps state, so no two results can be compared"
+log = logging.getLogger("headrace")
 
 
 def tune(
@@ -48,7 +51,8 @@ def tune(
     feeds: one request, or several in the proportions of real traffic.
     seconds: the budget. The default settings are measured even if that takes longer.
     goal: "latency" times one `run` after another, and "throughput" times `map`.
-    allow: lower precisions that may be chosen: "fp16", "bf16".
+    allow: lower precisions that may be chosen: "fp16", "bf16". The cache gives such a plan only to a session whose
+        `options` ask for that precision.
     tolerance: how far a result may be from the engine's, as a share of its largest value. By default that is what
         rounding explains, and 0.01 at a lower precision.
     progress: called before each candidate, with the seconds spent and its name.
@@ -56,6 +60,7 @@ def tune(
     """
     allow = [allow] if isinstance(allow, str) else list(allow)
     _check(seconds, goal, allow, tolerance)
+    refuse_bundle(model)
     given, samples, device = _given(keywords), _samples(feeds), Device(device)
     shapes = [{name: _shape(value) for name, value in feed.items()} for feed in samples]
     digest, cache = model_digest(model), open_cache(cache_dir)
@@ -78,9 +83,19 @@ def tune(
         shapes=[{name: list(shape) for name, shape in sample.items()} for sample in distinct],
         candidates=search.rows,
     )
-    if cache is not None:
-        cache.put_plan(plan, device, given)
+    # A session that asks for no more than the engine's own answer must not find another in the cache.
+    lowered = {name: True for name in PRECISIONS if found.get("options", {}).get(name)}
+    if cache is not None and found and tolerance and not lowered:
+        log.warning("The plan is not cached, since it rests on tolerance=%g; give it to Session as plan=.", tolerance)
+    elif cache is not None:
+        cache.put_plan(plan, device, Change("", {"options": lowered}).onto(given))
     return plan
+
+
+def refuse_bundle(model: Any) -> None:
+    """Every candidate would be measured on top of the bundle's plan, which the new plan would not hold."""
+    if is_bundle(model):
+        raise InputError(f"{str(model)!r} is a bundle, which has its plan; tune the model that it was made from")
 
 
 def _check(seconds: object, goal: object, allow: list[str], tolerance: object) -> None:
