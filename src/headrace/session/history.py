@@ -16,7 +16,7 @@ from headrace.session.lanes import Bucket
 from headrace.session.plan import Mask
 from headrace.session.policy import Candidate, Verdict
 from headrace.session.prebuild import Foreseen
-from headrace.session.promoter import MOST_BUCKETS
+from headrace.session.roster import MOST_BUCKETS
 from headrace.session.router import Router
 from headrace.shapes.buckets import SizeRule
 from headrace.shapes.specs import Shape

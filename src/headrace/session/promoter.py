@@ -1,10 +1,9 @@
-"""What is built and what is retired, and when."""
+"""What is built, and when."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Generator
-from operator import attrgetter
 from typing import Any
 
 from headrace.device.pool import Pools
@@ -22,11 +21,11 @@ from headrace.session.options import Options
 from headrace.session.packing import Packing
 from headrace.session.plan import Plan
 from headrace.session.policy import Candidate, Policy, Verdict
+from headrace.session.roster import Roster
 from headrace.session.routes import on_host
 from headrace.shapes.padding import pad
-from headrace.shapes.specs import Array, format_bytes
+from headrace.shapes.specs import Array
 
-MOST_BUCKETS = 64
 CROWDED = 8
 """Requests that found every lane busy, before one is added."""
 _MOST_PENDING = 4
@@ -36,7 +35,6 @@ _LOOK_SECONDS = 0.1
 _RESTS_PER_LOOK = 500
 Vet = Callable[[Lane, Results], None]
 """Raises if a new lane, whose eager run gave these results, must not serve."""
-_uses = attrgetter("uses")
 log = logging.getLogger("headrace")
 
 
@@ -51,7 +49,8 @@ class Promoter:
         """Why nothing is captured."""
         self.any_shape = Bucket(None)
         self.any_shape.lanes = (Lane(engine.shared),)
-        self.built: set[Bucket] = set()
+        self._roster = Roster(budget)
+        self.built = self._roster.built
         self.builds = self.pending = self._refusals = 0
         self.closed = self._has_lane = self._warned = self._shrinking = False
         self._deciding = threading.Lock()
@@ -81,7 +80,7 @@ class Promoter:
 
     def _retire_all(self) -> Steps:
         for bucket in list(self.built):
-            self._retire(bucket, None)
+            self._roster.retire(bucket)
         self._trim()
         yield None
 
@@ -120,14 +119,9 @@ class Promoter:
             self._catalog.forget_plans()
             candidate.testing = False
         if candidate.named and candidate.verdict and not candidate.verdict.pads:
-            fix = (
-                ""
-                if self._options.lossy or "no mask" not in candidate.verdict.reason
-                else " lossy=True pads it all the same."
-            )
-            log.warning(
-                "%s is not padded and runs at exact sizes: %s.%s", candidate.label, candidate.verdict.reason, fix
-            )
+            reason = candidate.verdict.reason
+            fix = " lossy=True pads it all the same." if "no mask" in reason else ""
+            log.warning("%s is not padded and runs at exact sizes: %s.%s", candidate.label, reason, fix)
         if candidate.verdict and candidate.verdict.pads:
             self._tell()
         yield None
@@ -137,26 +131,8 @@ class Promoter:
         bucket = plan.bucket
         if bucket.uses >= 2 and bucket.requests >= bucket.due and not bucket.building:
             waiting = self.pending >= _MOST_PENDING or self._policy.testing or plan.epoch != self._catalog.epoch
-            if not waiting and not self.only_in_warmup and self._admits(bucket):
+            if not waiting and not self.only_in_warmup and self._roster.admits(bucket, self.pending):
                 self.promote(bucket, values)
-
-    def _admits(self, bucket: Bucket) -> bool:
-        """A newcomer must be clearly busier than what it displaces, or equal shapes would take turns forever."""
-        built = list(self.built)
-        size = bucket.lane_bytes or self._budget.lane_bytes // max(1, sum(len(other.lanes) for other in built))
-        has_room = (
-            len(built) + self.pending < MOST_BUCKETS and size * (1 + self.pending) <= self._budget.room_for_lanes()
-        )
-        if has_room or (built and not self.pending and _displaces(bucket, min(built, key=_uses))):
-            return True
-        if not self.pending:
-            full = len(built) >= MOST_BUCKETS
-            bucket.reason = f"the {MOST_BUCKETS} buckets kept are as busy" if full else self._no_room(size)
-            bucket.due = bucket.requests + 4
-        return False
-
-    def _no_room(self, size: int) -> str:
-        return f"{self._budget.name} leaves no room for its {format_bytes(size)}"
 
     def widen(self, bucket: Bucket, values: list[Any]) -> None:
         """After a crowded moment. Short graphs leave most of a GPU idle; long ones only need their copies hidden."""
@@ -193,7 +169,7 @@ class Promoter:
         self, bucket: Bucket, lanes: int, make_up: Callable[[], list[Array]], vet: Vet
     ) -> Generator[bool | None, None, bool]:
         """Whether it built the bucket. If not, the values may be to blame, so the next request may try its own."""
-        if not self._admits(bucket) or not self._claim(bucket):
+        if not self._roster.admits(bucket, self.pending) or not self._claim(bucket):
             return False
         try:
             yield from self._add_lanes(bucket, make_up(), lanes, vet)
@@ -260,12 +236,8 @@ class Promoter:
             lane.retire()
             raise HeadraceError(f"output {name!r} does not have the size that slicing expects")
         is_new = not bucket.lanes
-        if not self._make_room(lane.nbytes, is_new, lambda other: is_new and other.uses < bucket.uses):
-            lane.retire()
-            bucket.reason, bucket.due = self._no_room(lane.nbytes), 2 * bucket.requests + 8
-            bucket.lane_bytes //= 2  # the first build's count includes libraries that load only once
+        if not self._roster.find_room(bucket, lane):
             return False
-        self._budget.lane_bytes += lane.nbytes
         bucket.packing, bucket.reason, bucket.crowding = packing, None, 0
         bucket.lanes = (*bucket.lanes, lane)
         if is_new and bucket.shapes is not None:
@@ -277,31 +249,12 @@ class Promoter:
                 self._catalog.forget_plans()
         return True
 
-    def _make_room(self, size: int, for_a_bucket: bool, may_go: Callable[[Bucket], bool]) -> bool:
-        victims, room = list[Bucket](), self._budget.room_for_lanes()
-        for victim in sorted(filter(may_go, self.built), key=_uses):
-            if size > room or len(self.built) - len(victims) + for_a_bucket > MOST_BUCKETS:
-                victims.append(victim)
-                room += sum(lane.nbytes for lane in victim.lanes)
-        fits = size <= room and len(self.built) - len(victims) + for_a_bucket <= MOST_BUCKETS
-        for victim in victims if fits or not size else ():
-            self._retire(victim, "it was retired to make room")
-        return fits
-
-    def _retire(self, bucket: Bucket, reason: str | None) -> None:
-        lanes, bucket.lanes, bucket.reason = bucket.lanes, (), reason
-        bucket.due = bucket.requests + 8
-        self.built.discard(bucket)
-        for lane in lanes:
-            lane.retire()
-            self._budget.lane_bytes -= lane.nbytes
-
     def keep_within_limit(self) -> None:
         """Large requests can take a pool past its share."""
 
         def shrink() -> Steps:
             self._shrinking = False
-            self._make_room(0, False, lambda _: True)
+            self._roster.shrink()
             self._trim()
             yield None
 
@@ -337,11 +290,7 @@ class Promoter:
         builder.forget(self)
         self.pending, self.on_learning = 0, []
         for bucket in [*self.built, self.any_shape]:
-            self._retire(bucket, None)
-
-
-def _displaces(bucket: Bucket, victim: Bucket) -> bool:
-    return bucket.uses >= 2 * victim.uses + 8
+            self._roster.retire(bucket)
 
 
 def snapshot(values: list[Any]) -> list[Any]:
