@@ -107,15 +107,24 @@ def test_bad_input_is_refused_before_any_work(wrong, words):
         hr.tune(GEMM, **{"feeds": FEED} | wrong)
 
 
+def let_it_find(monkeypatch, keywords):
+    monkeypatch.setattr(tuner, "Search", lambda *_: Mock(rows=[], **{"run.return_value": keywords}))
+    monkeypatch.setattr(tuner, "changes", lambda *_: [])
+
+
+def test_sizes_given_as_an_iterator_reach_the_plan(monkeypatch):
+    let_it_find(monkeypatch, {})
+    plan = hr.tune(GEMM, FEED, device="cpu", allow=None, buckets={"n": iter([2, 8])})
+    assert plan.keywords == {"buckets": {"n": [2, 8]}}
+
+
 @pytest.mark.parametrize(
     ("found", "tolerance", "followed"),
     [({}, None, [True, False]), ({"fp16": True}, None, [False, True]), ({}, 0.5, [False, False])],
     ids=["exact", "fp16", "loose"],
 )
 def test_the_cache_never_loosens_a_sessions_results(monkeypatch, tmp_path, found, tolerance, followed):
-    chosen = Mock(rows=[], **{"run.return_value": {"lanes": 2, "options": found}})
-    monkeypatch.setattr(tuner, "Search", lambda *_: chosen)
-    monkeypatch.setattr(tuner, "changes", lambda *_: [])
+    let_it_find(monkeypatch, {"lanes": 2, "options": found})
     hr.tune(GEMM, FEED, allow="fp16", tolerance=tolerance, device="cpu", cache_dir=tmp_path)
     with (
         hr.Session(GEMM, "cpu", cache_dir=tmp_path) as usual,

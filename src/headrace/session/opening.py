@@ -1,7 +1,7 @@
 """From a session's arguments to its router."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,14 @@ from headrace.session.router import Router
 from headrace.stored.bundle import Unpacked, is_bundle
 from headrace.stored.cache import DEFAULT_MIB, Cache, evict, files, open_cache
 from headrace.stored.identity import Loaded, content, machine, model_digest
+from headrace.stored.keywords import rereadable
 
 _PROGRAMS_DEPEND_ON = ("kind", "device", "hip", "migraphx")
 log = logging.getLogger("headrace")
 
 
 def open_router(model: Any, device: Device, *, plan: Any, cache_dir: Any, **given: Any) -> Router:
-    if isinstance(buckets := given["buckets"], Mapping):  # they are read more than once
-        given["buckets"] = {name: list(s) if isinstance(s, Iterator) else s for name, s in buckets.items()}
+    given = rereadable(given)
     if not isinstance(given["options"], Mapping | None):
         raise InputError(f"options={given['options']!r} is not valid; use a dict of the engine's options")
     unplanned, cache = Setup(given), open_cache(cache_dir)

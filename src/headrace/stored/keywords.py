@@ -1,6 +1,6 @@
 """The keywords of a session that a plan may set, and that tell cache entries apart."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,13 @@ def check_harmless(options: Mapping[str, Any]) -> None:
         if type(value) not in (bool, int, str) or value not in valid:
             choices = f"0 to {valid[-1]}" if isinstance(valid, range) else ", ".join(map(repr, valid))
             raise InputError(f"options[{key!r}] is {value!r:.80}; use {choices}")
+
+
+def rereadable(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """A bucket's sizes may come as an iterator, and are read more than once."""
+    if not isinstance(buckets := keywords.get("buckets"), Mapping):
+        return dict(keywords)
+    return {**keywords, "buckets": {name: list(s) if isinstance(s, Iterator) else s for name, s in buckets.items()}}
 
 
 def chosen(keywords: Mapping[str, Any]) -> dict[str, Any]:

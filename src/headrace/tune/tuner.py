@@ -21,7 +21,7 @@ from headrace.shapes.specs import Shape, format_names
 from headrace.stored.bundle import is_bundle
 from headrace.stored.cache import open_cache
 from headrace.stored.identity import machine, model_digest
-from headrace.stored.keywords import check_harmless, chosen, describe
+from headrace.stored.keywords import check_harmless, chosen, describe, rereadable
 from headrace.stored.plan import Plan
 from headrace.tune.bench import Job
 from headrace.tune.search import Progress, Search
@@ -58,7 +58,7 @@ def tune(
     progress: called before each candidate, with the seconds spent and its name.
     keywords: `Session`'s. What they set is not searched.
     """
-    allow = [allow] if isinstance(allow, str) else list(allow)
+    allow = [allow] if isinstance(allow, str) else list(allow or ())
     _check(seconds, goal, allow, tolerance)
     refuse_bundle(model)
     given, samples, device = _given(keywords), _samples(feeds), Device(device)
@@ -119,7 +119,7 @@ def _given(keywords: Keywords) -> Keywords:
         raise InputError(f"tune() got options={options!r}; use a dict of the engine's options")
     return {
         name: value
-        for name, value in keywords.items()
+        for name, value in rereadable(keywords).items()
         if type(value) is not type(known[name].default) or value != known[name].default
     }
 
