@@ -12,7 +12,7 @@ from headrace.session.builder import builder
 from headrace.stored import digests, identity
 from tests.engines.migraphx.cases import DENSE
 from tests.models import GEMM, assert_same, counted, floats, model, open_session, plain
-from tests.stored.cases import LOOKUP, MASKED, entries, external, masked, rows
+from tests.stored.cases import LOOKUP, MASKED, entries, external, masked, plan_for, rows
 
 LENGTHS = {"buckets": {"t": [8, 16]}}
 
@@ -40,6 +40,28 @@ def test_saved_evidence_equals_what_the_experiment_found(start):
         sessions = start(source, feed, **LENGTHS, **keywords), start(source, **LENGTHS, **keywords)
         found, saved = (session._router.policy.candidates[0].verdict for session in sessions)
         assert found.pads and found == saved
+
+
+def test_a_warm_up_on_zeros_leaves_no_false_evidence(start):
+    mean = model(
+        "(float[n, t] x, float[n, t] mask) => (float[n, 1] y) { kept = Mul(x, mask)  y = ReduceMean(kept, last) }",
+        last=np.array([1]),
+    )
+    start(mean, masked(5) | {"x": np.zeros((2, 5), np.float32)}, **LENGTHS)
+    assert_same(start(mean, masked(5), **LENGTHS).run(masked(5)), plain(mean)(masked(5)))
+
+
+def test_a_bucket_built_before_the_evidence_is_sliced_only_if_its_outputs_fit(start):
+    last_ten = model(
+        "(float[n, t] x, float[n, t] mask) => (float[n, u] y) { kept = Mul(x, mask)  y = Slice(kept, a, b, t_axis) }",
+        a=np.array([-10]),
+        b=np.array([999]),
+        t_axis=np.array([1]),
+    )
+    session = start(last_ten, plan=plan_for(last_ten, [{"x": (2, 13), "mask": (2, 13)}], **LENGTHS))
+    session.warmup(masked(5))
+    assert session.stats()["builds"] == 2
+    assert_same(session.run(masked(13)), plain(last_ten)(masked(13)))
 
 
 def test_traffic_alone_saves_its_shapes_and_no_value(start, folder):

@@ -90,4 +90,7 @@ def in_a_table(plan: Plan) -> str:
         free = "-" if row["free_bytes"] is None else format_bytes(row["free_bytes"])
         rows.append((row["name"], *figures, free, " ".join(row["verdict"].split())))
     settings = ", ".join(f"{name}={value!r}" for name, value in plan.keywords.items())
-    return f"{table(rows, right=range(1, 6))}\n\nThe plan {f'sets {settings}' if settings else 'keeps the defaults'}."
+    outcome = f"The plan {f'sets {settings}' if settings else 'keeps the defaults'}."
+    if any(row["verdict"].startswith("not tried") for row in plan.candidates):
+        outcome += " The budget left candidates untried; raise --seconds."
+    return f"{table(rows, right=range(1, 6))}\n\n{outcome}"

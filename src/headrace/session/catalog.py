@@ -44,6 +44,8 @@ class Catalog:
         bucket = self._bucket(padded.shapes)
         if bucket.failures and not bucket.lanes and not padded.split:
             return None  # the padded size may be one that the model does not take
+        if bucket.output_shapes and self._policy.misfit(padded.shapes, bucket.output_shapes):
+            return None  # it was built before the evidence said how to slice it
         if padded.shapes != shapes and not self.pays(
             bucket, 1 - sum(map(prod, shapes)) / sum(map(prod, padded.shapes))
         ):

@@ -130,13 +130,16 @@ class Experiment:
     def _hides(self, mask: Mask, real: list[Array], size: int, bucket: int) -> bool:
         """Zeros can be harmless by luck, as in a maximum of positive numbers. Behind a mask, anything is."""
         fills = self._policy.fills
-        negated = [-a if a.dtype.kind == "f" and index != mask.input else a for index, a in enumerate(real)]
+        negated, other = (  # a sample of zeros, as for a warm-up, would agree with any padding
+            [change(a) if a.dtype.kind == "f" and index != mask.input else a for index, a in enumerate(real)]
+            for change in (np.negative, variant)
+        )
         junk = [
             Fill(f.axes, np.array(100, a.dtype).tobytes()) if a.dtype.kind == "f" else Fill()
             for a, f in zip(real, fills, strict=True)
         ]
         junk[mask.input] = fills[mask.input]
-        trials = [(real, junk), (negated, fills), (self._resized(real, max(1, size // 2)), fills)]
+        trials = [(real, junk), (negated, fills), (other, fills), (self._resized(real, max(1, size // 2)), fills)]
         trials = [trial for trial in trials if not mask.hides_a_whole_row(trial[0])]
         return len(trials) > 1 and all(
             self._agree(self._run(self._resized(arrays, bucket, filled)), self._run(arrays))

@@ -97,6 +97,8 @@ class Bucket:
         self.lanes: tuple[Lane, ...] = ()
         self.packing: Packing | None = None
         self.outputs: dict[str, Place] = {}
+        self.output_shapes: dict[str, Shape] = {}
+        """Known once it has had a lane, with a graph or without."""
         self.uses = 0
         """Recent requests. It decays."""
         self.requests = 0

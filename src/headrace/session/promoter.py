@@ -231,7 +231,7 @@ class Promoter:
         if not self._has_lane and (opaque := self._engine.traits.opaque):
             threading.Thread(target=self._keep_looking, args=[opaque], name="headrace-lookout", daemon=True).start()
         self._has_lane, bucket.lane_bytes = True, lane.nbytes
-        shapes = {name: array.shape for name, array in build.expected.items()}
+        bucket.output_shapes = shapes = {name: array.shape for name, array in build.expected.items()}
         if bucket.shapes is not None and (name := self._policy.misfit(bucket.shapes, shapes)):
             lane.retire()
             raise HeadraceError(f"output {name!r} does not have the size that slicing expects")
