@@ -1,5 +1,7 @@
 """One session on several devices."""
 
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -78,6 +80,15 @@ def test_a_bad_request_leaves_no_load_behind(session):
         with pytest.raises(hr.InputError):
             session.run(feed)
     assert all(is_right(session.run(filled(n)), n) for n in range(4)) and requests(session) == [2, 2]
+
+
+def test_a_result_that_is_dropped_is_not_kept_for_counting_the_load():
+    with open_session(add_one(), cpu_devices(2), merge={"largest_batch": 2}, lanes=1) as session:
+        session.warmup(filled(0, 1))
+        freed = threading.Event()
+        weakref.finalize(session.submit(filled(0, 1)).result()["y"], freed.set)
+        assert freed.wait(10)
+        assert all(is_right(session.run(filled(n, 1)), n) for n in range(3)) and requests(session) == [2, 2]
 
 
 def test_what_cannot_be_spread_is_refused(session):

@@ -126,6 +126,21 @@ def test_cancelling_a_future_cancels_the_task_that_awaits_it(session):
     assert value(session.submit(filled(1)).result()) == 2
 
 
+def test_a_loop_that_closes_before_its_result_is_delivered_is_not_kept(session):
+    async def abandon(future):
+        waiting = future.__await__()
+        next(waiting)
+
+    loop = asyncio.new_event_loop()
+    with stalled(*lane_streams(session)):
+        loop.run_until_complete(abandon(session.submit(filled(0))))
+    assert value(session.submit(filled(1)).result()) == 2
+    loop.close()
+    loop = weakref.ref(loop)
+    gc.collect()
+    assert loop() is None
+
+
 def test_map_keeps_the_order_over_changing_shapes(device):
     rows = np.random.default_rng(0).integers(1, 9, 300)
     with open_session(add_one(), device) as session:
@@ -147,6 +162,11 @@ def test_map_raises_in_the_bad_requests_turn(session):
     assert [value(next(results)), value(next(results))] == [1, 2]
     with pytest.raises(hr.InputError, match="'x'"):
         next(results)
+
+
+def test_map_does_not_take_a_stages_stop_iteration_for_the_end_of_its_feeds():
+    with hr.Pipeline([lambda x: next(iter(()))]) as pipeline, pytest.raises(RuntimeError, match="StopIteration"):
+        list(pipeline.map([filled(0)], stream=pipeline.device.stream()))
 
 
 def test_lanes_run_side_by_side():

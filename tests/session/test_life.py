@@ -3,6 +3,7 @@
 import gc
 import itertools
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -112,6 +113,45 @@ def test_the_collector_may_close_a_session_inside_any_driver_call_of_its_build()
     finally:
         gc.unfreeze()
     assert nth > 30
+
+
+def test_ctrl_c_during_a_collection_is_not_swallowed():
+    body = """
+        import _thread, gc
+        import headrace.session.ending
+
+        class Garbage:
+            __del__ = staticmethod(_thread.interrupt_main)  # no Python code, so the signal stays pending
+
+        try:
+            garbage = Garbage()
+            garbage.cycle = garbage
+            del garbage
+            gc.collect()
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert run_program(body, "cpu").split() == ["interrupted"]
+
+
+@pytest.mark.parametrize("graphs", [True, "auto"])
+def test_ctrl_c_after_any_call_that_queues_a_request_leaves_the_count_right(graphs):
+    def interrupt(_frame, event, _):
+        nonlocal calls
+        calls -= event in ("call", "c_return")
+        if not calls:
+            raise KeyboardInterrupt
+
+    with open_session(add_one(), open_device("late"), graphs=graphs, queue=1) as session:
+        session.warmup(filled(0))
+        for nth in range(1, 40):
+            assert is_right(session.submit(filled(nth)).result(10), nth) and session._dispatcher.count == 0
+            pending, calls = session._start(filled(0), session._everything, None, False), nth
+            with suppress(KeyboardInterrupt):
+                sys.setprofile(interrupt)
+                session._dispatcher.track(pending, None)
+                sys.setprofile(None)
+        assert calls > 0
 
 
 def test_no_collection_starts_during_a_capture(device):

@@ -166,6 +166,29 @@ def test_an_input_without_the_axis_must_be_equal_and_an_output_without_it_goes_t
         assert not np.shares_memory(one, other)
 
 
+def test_the_queue_counts_each_requests_copy_of_an_input_without_the_axis():
+    source = model("(float[n, 4] x, float[m] k) => (float[n, 4] y) { t = ReduceSum(k) y = Mul(x, t) }")
+    feed = {"x": floats(1, 4), "k": floats(1 << 16)}
+    with merging(source, feed, memory_limit="16MiB") as session, busy(session):
+        for _ in range(4):
+            session.submit(feed, block=False)
+        with pytest.raises(hr.BusyError, match="4 requests"):
+            session.submit(feed, block=False)
+
+
+@pytest.mark.parametrize("graphs", [True, "auto"])
+def test_large_results_make_batches_smaller_from_warmup_or_the_first_launch(monkeypatch, graphs):
+    monkeypatch.setattr("headrace.session.merge.merger._MOST_BYTES", 10_000)
+    source = model("(float[n, 1] x) => (float[n, m] y) { y = Tile(x, k) }", k=np.array([1, 1000]))
+    with merging(source, {"x": floats(1, 1)}, graphs=graphs) as session:
+        assert session.stats()["builds"] == (2 if graphs is True else 0)
+        for count in (1, 6):
+            with busy(session):
+                futures = [session.submit({"x": floats(1, 1, seed=n)}) for n in range(count)]
+            assert all((future.result()["y"] == floats(1, 1, seed=n)).all() for n, future in enumerate(futures))
+        assert session.stats()["merged_launches"] == 3
+
+
 def test_rows_may_lie_on_any_axis_and_a_broadcast_row_goes_alone():
     source = model("(float[3, n] a, float[n, 3] b) => (float[3, n] y) { t = Transpose(b) y = Add(a, t) }")
     feeds = [{"a": floats(3, rows, seed=n), "b": floats(rows, 3, seed=n + 9)} for n, rows in enumerate([1, 2, 2])]
@@ -284,6 +307,13 @@ def test_a_cancelled_or_interrupted_caller_leaves_its_neighbours_alone(session):
     assert is_right(session.run(filled(7, 1)), 7) and not session._dispatcher.count
 
 
+def test_a_session_is_idle_again_after_ctrl_c_at_the_end_of_a_lone_run(session, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(session._mergers[0].launcher, "landed", lambda _: signal.raise_signal(signal.SIGINT))
+        session.run(filled(0, 1))
+    assert is_right(session.submit(filled(1, 1)).result(10), 1)  # it would wait a minute for company
+
+
 @pytest.mark.parametrize("end", ["closed", "dropped"])
 def test_requests_that_wait_for_company_run_before_the_session_ends(end):
     session = open_session(add_one(), open_device("late"), merge=PATIENT)
@@ -309,6 +339,28 @@ def test_requests_that_wait_for_company_run_at_exit(name):
             session.submit(filled(n, 1)).add_done_callback(lambda done: print(done.result()["y"][0, 0]))
     """
     assert run_program(body, name).split() == ["1.0", "2.0", "3.0"]
+
+
+@devices
+def test_a_thread_that_outlives_the_main_one_is_served_and_its_last_requests_run_at_exit(name):
+    body = """
+        import threading, time
+
+        def dawdle(x):
+            time.sleep(0.05)
+            return {"x": x}
+
+        def serve(sessions):
+            threading.main_thread().join()
+            for session in sessions:
+                print(is_right(session.submit(filled(1)).result(), 1), is_right(*session.map([filled(2, 3)]), 2))
+                future = hr.Pipeline([dawdle, session]).submit(filled(3))
+            future.add_done_callback(lambda done: print(is_right(done.result(), 3)))
+
+        sessions = [hr.Session(add_one(), DEVICE, merge=merge) for merge in (False, True)]
+        threading.Thread(target=serve, args=[sessions]).start()
+    """
+    assert run_program(body, name).split() == ["True"] * 5
 
 
 def test_device_tensors_and_pipelines_go_alone(session):

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 
@@ -23,8 +23,6 @@ class _Inbox:
             self._is_due = True
             with suppress(RuntimeError):  # the loop has closed
                 alarm.get_loop().call_soon_threadsafe(self._ring)
-        if alarm.get_loop().is_closed():
-            self._alarms.clear()
 
     def _ring(self) -> None:
         self._is_due = False
@@ -33,7 +31,8 @@ class _Inbox:
                 alarm.set_result(None)
 
 
-_inboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, _Inbox] = WeakKeyDictionary()
+_inboxes: WeakValueDictionary[asyncio.AbstractEventLoop, _Inbox] = WeakValueDictionary()
+"""An inbox lives as long as a future that posts to it. Its alarms refer to the loop, so a weak key would never die."""
 
 
 def result_of(future: concurrent.futures.Future[T]) -> Generator[Any, None, T]:

@@ -1,5 +1,6 @@
 """The bound on how many requests are in flight, the threads that finish them, and ordered streams of results."""
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,33 @@ _LEAST_IN_FLIGHT = 4
 """However large the requests: one each uploading, computing and downloading, and one being handed over."""
 _WORKERS = 4
 Task = Callable[[], None]
+_END = object()
+
+
+class _Crew:
+    """Threads that share a queue. A Ctrl-C can wedge a `ThreadPoolExecutor`, which also ends with the main thread."""
+
+    def __init__(self, role: str, size: int) -> None:
+        self.tasks: SimpleQueue[Task | None] = SimpleQueue()
+        self._threads = [
+            threading.Thread(target=self._serve, name=f"headrace-{role}", daemon=True) for _ in range(size)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def _serve(self) -> None:
+        while (task := self.tasks.get()) is not None:
+            try:
+                task()
+            except Exception:
+                logging.getLogger("headrace").exception("A request's future could not be completed.")
+            del task  # it keeps the session alive
+        self.tasks.put(None)
+
+    def close(self) -> None:
+        self.tasks.put(None)
+        for thread in self._threads:
+            thread.join()
 
 
 class Dispatcher:
@@ -30,33 +58,42 @@ class Dispatcher:
         self.refused = 0
         self.callbacks = ThreadPoolExecutor(_WORKERS, "headrace-callback")
         self._closed = False
-        self._freed = threading.Condition(self.lock)
-        self._waiters: dict[object, tuple[SimpleQueue[Task | None], threading.Thread]] = {}
-        """One for each device, so that a slow one does not hold up the futures of another."""
-        self._workers = ThreadPoolExecutor(_WORKERS * devices, "headrace-worker")
+        self._blocked: deque[SimpleQueue[None]] = deque()
+        """Callers who wait for room. A Ctrl-C in a `Condition` can leave its lock held, or release it twice."""
+        self._crews: dict[object, _Crew] = {}
+        """A waiter for each device, so that a slow one holds up no other's futures; under None, the workers."""
+        self._workers = _WORKERS * devices
 
     def _has_room(self) -> bool:
         return self.count < (self._most if self.nbytes < self._most_bytes else self._least)
 
     def admit(self, block: bool = True) -> None:
-        if self._has_room():
-            return
-        with self._freed:
-            if not (block or self._has_room()):
-                self.refused += 1
-                held = f"{self.count:,} requests of {format_bytes(self.nbytes)} in all are in flight"
-                raise BusyError(f"submit(block=False): the queue is full, as {held}; try again later, or let it wait")
-            self._freed.wait_for(self._has_room)
+        while not self._has_room():
+            with self.lock:
+                if self._has_room():
+                    return
+                if not block:
+                    self.refused += 1
+                    held = f"the queue is full, as {self.count:,} requests of {format_bytes(self.nbytes)} in all"
+                    raise BusyError(f"submit(block=False): {held} are in flight; try again later, or let it wait")
+                self._blocked.append(gate := SimpleQueue[None]())
+            gate.get()
 
     def track(self, pending: Pending, owner: object, then: Task | None = None) -> Future:
         """`owner` is kept alive until the request is done. `then` is called just before its future is."""
         if type(pending) is Promise:
             return pending.future
         future, nbytes = Future(self.callbacks), pending.nbytes
+        land = partial(self._land, pending, future if pending.waits else None, then, owner)
         with self.lock:
-            self._follow(pending, partial(self._land, pending, future if pending.waits else None, then, owner))
+            crew = self._crew_for(pending)
+            # Ctrl-C is raised only after calls, so it finds the request either counted and queued, or neither.
             self.count += 1
             self.nbytes += nbytes
+            if crew is not None:
+                crew.tasks.put(land)
+        if crew is None:
+            land()
         if not pending.waits:
             future.settle(pending.finish())
         return future
@@ -78,26 +115,25 @@ class Dispatcher:
         with self.lock:
             self.count -= count
             self.nbytes -= nbytes
-            self._freed.notify_all()
+            while self._blocked:
+                self._blocked.popleft().put(None)
 
     def follow(self, pending: Pending, land: Task) -> None:
         """Call `land` on a thread where it may finish the request."""
-        with suppress(RuntimeError), self.lock:  # the interpreter is exiting
-            return self._follow(pending, land)
+        with self.lock:
+            if (crew := self._crew_for(pending)) is not None:
+                return crew.tasks.put(land)
         land()
 
-    def _follow(self, pending: Pending, land: Task) -> None:
+    def _crew_for(self, pending: Pending) -> _Crew | None:
+        """None if the interpreter is exiting, and so starts no threads."""
         if self._closed:
             raise ClosedError("the session is closed")
-        if (done := pending.done) is None:
-            self._workers.submit(land)
-            return
-        if done.device not in self._waiters:
-            tasks: SimpleQueue[Task | None] = SimpleQueue()
-            thread = threading.Thread(target=_serve, args=[tasks], name="headrace-waiter", daemon=True)
-            thread.start()
-            self._waiters[done.device] = tasks, thread
-        self._waiters[done.device][0].put(land)
+        device = None if (done := pending.done) is None else done.device
+        if device not in self._crews:
+            with suppress(RuntimeError):
+                self._crews[device] = _Crew("worker", self._workers) if done is None else _Crew("waiter", 1)
+        return self._crews.get(device)
 
     def map(self, start: Callable[[Any], Pending], feeds: Iterable[Any]) -> Iterator[Results]:
         """An error comes in its request's turn, after the results before it."""
@@ -105,7 +141,9 @@ class Dispatcher:
         nbytes, failure, source = 0, None, iter(feeds)
         while True:
             try:
-                pending = start(next(source))
+                if (feed := next(source, _END)) is _END:  # a pipeline's function may raise StopIteration too
+                    break
+                pending = start(feed)
                 if (done := pending.done) is None:
                     if type(pending) is not Promise:
                         self.admit()
@@ -113,13 +151,11 @@ class Dispatcher:
                     window.append((future.done, future.result, pending.nbytes))
                 else:
                     window.append((done.done, pending.finish, pending.nbytes))
-            except StopIteration:
-                break
             except Exception as error:
                 failure = error
                 break
             nbytes += pending.nbytes
-            del pending
+            del pending, feed
             while window and (
                 len(window) >= (self._window if nbytes < self._most_bytes else self._least) or window[0][0]()
             ):
@@ -134,14 +170,6 @@ class Dispatcher:
         """Requests in flight finish first."""
         with self.lock:
             self._closed = True
-        self._workers.shutdown()
-        for tasks, thread in self._waiters.values():
-            tasks.put(None)
-            thread.join()
+        for crew in self._crews.values():
+            crew.close()
         self.callbacks.shutdown(wait=False)
-
-
-def _serve(tasks: SimpleQueue[Task | None]) -> None:
-    while (task := tasks.get()) is not None:
-        task()
-        del task  # it keeps the session alive

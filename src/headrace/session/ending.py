@@ -8,7 +8,9 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
 from headrace.device.device import FORKED
 
@@ -30,7 +32,7 @@ class Ending:
         if self.reason == FORKED or not self._steps:
             return
         self.reason = _CLOSED
-        if _closer.collecting == thread.ident or thread.name.startswith(_SERVANTS):
+        if _collector.is_on_this_thread() or thread.name.startswith(_SERVANTS):
             self.later()  # some `__del__` has called us, from anywhere at all
         elif thread is threading.main_thread():
             self._finish_aside()
@@ -76,14 +78,12 @@ class _Closer:
     """The thread that ends what was dropped."""
 
     def __init__(self) -> None:
-        self.collecting: int | None = None
-        """The thread that the garbage collector is running on."""
         self.queue: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._endings: weakref.WeakSet[Ending] = weakref.WeakSet()
+        self._endings: weakref.WeakKeyDictionary[Ending, None] = weakref.WeakKeyDictionary()
         self._started = threading.Lock()
 
     def watch(self, ending: Ending) -> None:
-        self._endings.add(ending)
+        self._endings[ending] = None
         if self._started.acquire(blocking=False):
             threading.Thread(target=self._serve, name="headrace-closer", daemon=True).start()
 
@@ -94,11 +94,8 @@ class _Closer:
             except Exception:
                 logging.getLogger("headrace").exception("A dropped session could not be closed.")
 
-    def note_collection(self, phase: str, _: object) -> None:
-        self.collecting = threading.get_ident() if phase == "start" else None
-
     def at_exit(self) -> None:
-        for ending in list(self._endings):
+        for ending in reversed(list(self._endings)):  # a pipeline's requests need its sessions
             ending.finish()
 
     def after_fork(self) -> None:
@@ -107,7 +104,21 @@ class _Closer:
         self.queue, self._started = SimpleQueue(), threading.Lock()
 
 
-_closer = _Closer()
-gc.callbacks.append(_closer.note_collection)
+class _Collector:
+    """Where the garbage collector is running. Its callbacks are not Python code, which would swallow a Ctrl-C."""
+
+    def __init__(self) -> None:
+        # Each callback is passed "start" or "stop", and a fresh dict. Both names are one slot here, which has the last.
+        kind: Any = type("Phase", (), {"__slots__": ["start"]})
+        kind.stop = kind.start
+        self._anywhere, self._here = kind(), threading.local()
+        self._anywhere.start = {}
+        gc.callbacks.extend([partial(setattr, self._anywhere), partial(setattr, self._here)])
+
+    def is_on_this_thread(self) -> bool:
+        return getattr(self._here, "start", None) is self._anywhere.start
+
+
+_closer, _collector = _Closer(), _Collector()
 atexit.register(_closer.at_exit)
 os.register_at_fork(after_in_child=_closer.after_fork)

@@ -6,11 +6,12 @@ import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures._base import PENDING
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from headrace.device.stream import Event
 
 Results = dict[str, Any]
+T = TypeVar("T")
 MOST_IN_FLIGHT = 64
 
 
@@ -101,7 +102,7 @@ class Future(concurrent.futures.Future[Results]):
             relay.set_result(None)
 
 
-def outcome_of(finish: Callable[[], Results]) -> Results | BaseException:
+def outcome_of(finish: Callable[[], T]) -> T | BaseException:
     try:
         return finish()
     except BaseException as error:

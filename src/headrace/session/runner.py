@@ -43,6 +43,8 @@ class Streams:
 
 class Runner(ABC, Generic[Wanted]):
     device: Device
+    _start: Callable[[Feed, Wanted, Stream | None, bool], Pending]
+    """Its last argument says whether the caller finishes the request at once."""
 
     def __init__(self, device: Device, dispatcher: Dispatcher, *ends: Callable[[], None]) -> None:
         """`ends` are the steps of `close`, with the dispatcher's among them."""
@@ -56,9 +58,6 @@ class Runner(ABC, Generic[Wanted]):
 
     @abstractmethod
     def _choose(self, outputs: Outputs, to: str) -> Wanted: ...
-
-    @abstractmethod
-    def _start(self, feed: Feed, want: Wanted, stream: Stream | None, waits: bool) -> Pending: ...
 
     def run(self, feed: Feed, outputs: Outputs = None, *, to: To = "host", stream: Any = None) -> Results:
         """Run one request, and return the outputs by name: arrays, or with `to="device"` tensors.

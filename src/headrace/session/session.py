@@ -9,10 +9,9 @@ from os import PathLike
 from typing import Any, Literal
 
 from headrace.device.device import Device
-from headrace.device.stream import Stream
 from headrace.session import report
 from headrace.session.dispatcher import WINDOW, Dispatcher
-from headrace.session.futures import MOST_IN_FLIGHT, Pending
+from headrace.session.futures import MOST_IN_FLIGHT
 from headrace.session.intake import Want, choose_outputs
 from headrace.session.merge.limits import Limits, Merge, check_merge, check_queue
 from headrace.session.merge.merger import Merger
@@ -125,13 +124,10 @@ class Session(Runner[Want]):
         super().__init__(self.devices[0], dispatcher, *ends)
         if spreads:
             self._stream = spreads[0].adopt
-        self._start = spreads[0].start if spreads else starts[0]  # type: ignore[method-assign,assignment]
+        self._start = spreads[0].start if spreads else starts[0]
 
     def _choose(self, outputs: Outputs, to: str) -> Want:
         return choose_outputs([spec.name for spec in self.outputs], outputs, to)
-
-    def _start(self, feed: Feed, want: Want, stream: Stream | None, waits: bool) -> Pending:
-        return self._router.start(feed, want, stream, waits)
 
     def warmup(self, *feeds: Feed) -> None:
         """Build the buckets of these feeds now, and wait for that and for any other build under way."""

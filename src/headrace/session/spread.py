@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
-from weakref import WeakSet
+from typing import Any, cast
+from weakref import WeakSet, proxy
 
 import numpy as np
 
@@ -68,13 +68,14 @@ class _Post:
     def __init__(self, device: Device, start: Start) -> None:
         self.device, self.start, self.streams = device, start, Streams(device)
         self.ends: deque[Event | Future] = deque()
+        """A future is held weakly, since it holds its results."""
         self.work: WeakSet[_Work] = WeakSet()
 
     def load(self) -> int:
         """Requests end nearly in order, so only the oldest are asked."""
         ends = self.ends
         while ends:
-            with suppress(DeviceError):  # its request reports it
+            with suppress(DeviceError, ReferenceError):  # either way it has ended
                 if not ends[0].done():
                     break
             ends.popleft()
@@ -100,7 +101,7 @@ class Spread:
         except BaseException:
             post.work.discard(work)
             raise
-        if (end := pending.future if type(pending) is Promise else pending.done) is None:
+        if (end := cast(Future, proxy(pending.future)) if type(pending) is Promise else pending.done) is None:
             return Chore(partial(_finish, pending, post, work), pending.nbytes)
         post.ends.append(end)
         post.work.discard(work)
@@ -132,8 +133,9 @@ class Spread:
         return post.streams.adopt(stream)
 
     def close(self) -> None:
-        for post in self._posts:
-            post.ends.clear()
+        with self._choosing:
+            for post in self._posts:
+                post.ends.clear()
 
 
 def _finish(pending: Pending, post: _Post, work: _Work) -> Results:

@@ -28,7 +28,7 @@ class Kind:
         self.shared = [index for index in range(len(values)) if index not in rows.inputs]
         """The inputs without the axis, which must be equal in all the requests of a batch."""
         self._input_bytes = sum(prod(self.shapes[index]) * self.dtypes[index].itemsize for index in rows.inputs)
-        self._shared_bytes = sum(values[index].nbytes for index in self.shared)
+        self.shared_bytes = sum(values[index].nbytes for index in self.shared)
         self.row_bytes = self.most = 0
         self.fit(0)
 
@@ -36,7 +36,7 @@ class Kind:
         """Keep batches within the limit, now that a row is known to have this many bytes of results."""
         if self._input_bytes + output_bytes > self.row_bytes:
             self.row_bytes = self._input_bytes + output_bytes
-            room = (self._most_bytes - self._shared_bytes) // self.row_bytes
+            room = (self._most_bytes - self.shared_bytes) // self.row_bytes
             self.most = min(self.rows.most, max((size for size in self.rows.sizes if size <= room), default=0))
 
 
@@ -80,6 +80,7 @@ class Batch:
 
     def cut(self, results: Results) -> list[Results] | None:
         """Each request's own copy of its rows; None if an output does not have the batch's size."""
+        self.kind.fit(sum(whole.nbytes for whole in results.values()) // self.size)
         if len(self.seats) == 1:
             return [results]
         axes, counts = self.kind.rows.outputs, [rows for _, rows, _ in self.seats]
@@ -89,7 +90,6 @@ class Batch:
                 return None
             for own, piece in zip(each, _pieces(whole, axis, counts), strict=True):
                 own[name] = piece
-        self.kind.fit(sum(whole.nbytes for whole in results.values()) // self.size)
         return each
 
     def singly(self) -> Iterator["Batch"]:

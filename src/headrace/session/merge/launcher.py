@@ -13,7 +13,7 @@ from time import monotonic
 
 from headrace.errors import ClosedError
 from headrace.session.dispatcher import Dispatcher
-from headrace.session.futures import Future, Pending, Results
+from headrace.session.futures import Future, Pending, Results, outcome_of
 from headrace.session.intake import Want
 from headrace.session.merge.batch import Batch, Kind
 from headrace.session.merge.permit import Permit
@@ -97,12 +97,7 @@ class Launcher:
         self._dispatcher.follow(pending, partial(self._land, batch, pending))
 
     def _land(self, batch: Batch, pending: Pending) -> None:
-        outcome: list[Results] | BaseException | None
-        try:
-            outcome = batch.cut(pending.finish())
-        except BaseException as error:
-            outcome = error
-        self._end(batch, outcome)
+        self._end(batch, outcome_of(lambda: batch.cut(pending.finish())))
 
     def _end(self, batch: Batch, outcome: list[Results] | BaseException | None) -> None:
         count = len(batch.seats)

@@ -45,13 +45,15 @@ class Merger:
         permit, launcher = self._permit, self.launcher
         if given is not None or want.device or permit.reason or (self._is_opaque and permit.has_lapsed()):
             return self._router.start(feed, want, given, waits)
-        if (seen := inspect(feed, self._names, self._dtypes) or self._converted(feed)) is None:
-            return self._router.start(feed, want, None, waits)
+        if (seen := inspect(feed, self._names, self._dtypes)) is None:
+            feed = self._converted(feed)
+            if (seen := inspect(feed, self._names, self._dtypes)) is None:
+                return self._router.start(feed, want, None, waits)
         key, values = seen
         kind, rows = self._known.get(key) or self._classify(key, values)
         if kind is None or rows >= kind.most:
             return self._router.start(feed, want, None, waits)
-        nbytes = rows * kind.row_bytes
+        nbytes = rows * kind.row_bytes + kind.shared_bytes
         if launcher.unfinished or launcher.flying:
             return Promise(launcher.join(kind, want, rows, nbytes, [*map(_as_bytes, values)]), nbytes)
         return Chore(partial(self._run_alone, feed, want), 0) if waits else self._submit_alone(feed, want, nbytes)
@@ -62,6 +64,7 @@ class Merger:
             self.launcher.flying.add(token)
             return self._router.start(feed, want, None, True).finish()
         finally:
+            self.launcher.flying.discard(token)  # Ctrl-C can strike on entering a function, but not before this
             self.launcher.landed(token)
 
     def _submit_alone(self, feed: Any, want: Want, nbytes: int) -> Promise:
@@ -73,11 +76,11 @@ class Merger:
             landed()
             raise
 
-    def _converted(self, feed: Any) -> tuple[bytes, list[Array]] | None:
+    def _converted(self, feed: Any) -> Any:
         """Lists, and arrays of another layout. Other libraries' tensors may be on a device, and go alone."""
         if not isinstance(feed, Mapping) or any(isinstance(v, Tensor) or is_foreign(v) for v in feed.values()):
-            return None
-        return inspect(self._router.intake.convert(feed, None)[0], self._names, self._dtypes)
+            return feed
+        return self._router.intake.convert(feed, None)[0]
 
     def _classify(self, key: bytes, values: list[Array]) -> tuple[Kind | None, int]:
         """Raises InputError for shapes that the model does not take."""
@@ -110,7 +113,12 @@ class Merger:
             self._permit.ask(seen[1], now=True)
             warm_up(router, (), want)
             kind, rows = self._classify(*seen)
-            if kind is not None and kind.pads and rows < kind.most:
+            if kind is None or not kind.pads:
+                continue
+            if shapes := (bucket := router.plan_for(seen[1]).bucket).shapes:
+                index, axis = next(iter(kind.rows.inputs.items()))
+                kind.fit(sum(place.nbytes for place in bucket.outputs.values()) // shapes[index][axis])
+            if rows < kind.most:
                 sizes = kind.rows.sizes[: sum(size < kind.most for size in kind.rows.sizes) + 1]
                 warm_up(router, [self._resized(seen[1], kind, size) for size in sizes if size > rows], want)
 
