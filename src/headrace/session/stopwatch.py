@@ -30,12 +30,10 @@ class Stopwatch:
         self._unread: tuple[Bucket, Timing, float] | None = None
 
     def time(self, bucket: Bucket, route: Callable[[Mark | None], Flight | None]) -> Flight | None:
-        if self._lock.acquire(blocking=False):
-            try:
+        if not self._lock.locked():  # Ctrl-C after a bare `acquire` would leave it held
+            with self._lock:
                 if self._read():
                     return self._marked(bucket, route)
-            finally:
-                self._lock.release()
         return route(None)
 
     def _marked(self, bucket: Bucket, route: Callable[[Mark], Flight | None]) -> Flight | None:
