@@ -215,7 +215,9 @@ class World:
         countdown = iter(range(self.random.randint(0, 25), -1, -1))
 
         def before_call(name):
-            reaches = kind is not KeyboardInterrupt or threading.current_thread() is threading.main_thread()
+            # A finalizer calls `memory`, and pytest would keep its frames, with all that they hold.
+            is_callers = threading.current_thread() is threading.main_thread() and name != "memory"
+            reaches = kind is not KeyboardInterrupt or is_callers
             if reaches and not name.startswith(("free", "destroy")) and next(countdown, None) == 0:
                 self.faults += 1
                 raise kind(f"injected into {name}")
