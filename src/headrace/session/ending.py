@@ -120,5 +120,7 @@ class _Collector:
 
 
 _closer, _collector = _Closer(), _Collector()
+# Exit hooks run last first. This registers weakref's, which removes engines' folders, so that it follows ours.
+weakref.finalize(_closer, int)
 atexit.register(_closer.at_exit)
 os.register_at_fork(after_in_child=_closer.after_fork)
