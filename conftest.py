@@ -1,8 +1,12 @@
 """How the whole suite runs. Fixtures are in tests/conftest.py."""
 
+import gc
 import os
 
+import pytest
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before it is imported, or ONNX Runtime reports each process to its maker
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or NumPy starts a pool that spins, in every process
 
 LONG = (
     "tests/ray/test_cluster.py",
@@ -12,6 +16,24 @@ LONG = (
     "tests/stateful/",
     "tests/test_packaging.py",
 )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules that it imports live to the end, so the garbage collector need never go through them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """So do the modules that earlier tests imported, which would make each `gc.collect()` take half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -20,19 +20,24 @@ NEEDS_NO_ENGINE = [Path(__file__).with_name(folder) for folder in ("device", "hi
 
 def pytest_collection_modifyitems(config, items):
     devices = hr.devices()
+
+    def can_run(item):
+        return "hip:0" in devices and (standin.ACTIVE or not item.get_closest_marker("standin"))
+
     if "cuda:0" not in devices:
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
-    unfit = {item for item in items if item.get_closest_marker("hip") and not ("hip:0" in devices and fits_hip(item))}
+    for item in items:
+        if item.nodeid.startswith(standin.WITHOUT_HIP_TESTS) and item.get_closest_marker("hip") and fits_hip(item):
+            raise pytest.UsageError(f"{item.nodeid} needs its folder taken out of standin.WITHOUT_HIP_TESTS")
+    unfit = {item for item in items if item.get_closest_marker("hip") and not (can_run(item) and fits_hip(item))}
     config.hook.pytest_deselected(items=list(unfit))
     items[:] = [item for item in items if item not in unfit]
 
 
 def fits_hip(item):
     """Most users of `device` run ONNX Runtime, which has no provider for HIP. Others opt in by a `hip` mark."""
-    if item.get_closest_marker("standin") and not standin.ACTIVE:
-        return False
     marks = list(item.iter_markers("hip"))
     return item.path.parent in NEEDS_NO_ENGINE or not all(mark.kwargs.get("by_fixture") for mark in marks)
 

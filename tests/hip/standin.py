@@ -30,6 +30,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 ROCM = Path(os.environ.get("STANDIN_ROCM") or Path(sys.prefix, "rocm"))
+WITHOUT_HIP_TESTS = ("tests/engines/torch/", "tests/ray/")
+"""Slow to import, so not collected here. tests/conftest.py refuses a `hip` test in them."""
 _SOURCES = Path(__file__).with_name("hsa")
 _SONAME = "libhsa-runtime64.so.1"
 _process = ctypes.CDLL(None)
@@ -73,7 +75,15 @@ def environment(gpus=2, delay_us=200):
 
 
 def pytest_command(*arguments):
-    return [sys.executable, "-m", "pytest", "-m", "hip", *arguments]
+    return [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-m",
+        "hip",
+        *(f"--ignore={path}" for path in WITHOUT_HIP_TESTS),
+        *arguments,
+    ]
 
 
 def counts():

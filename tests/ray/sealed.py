@@ -25,6 +25,7 @@ SWITCHES = {
     "ORT_DISABLE_TELEMETRY": "1",
     "RAY_enable_metrics_collection": "0",
 }
+_EQUAL_PRIORITY = {"RAY_worker_niceness": "0"}  # or Ray's workers starve beside other tests
 _SET_FLAGS, _UP = 0x8914, 1
 
 
@@ -39,7 +40,7 @@ def run(*arguments, **options):
         # The only other such question is for TPUs, and on_cluster.py declares that there are none.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         kept = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "PYTEST_"))}
-        environment = kept | SWITCHES | {"HOME": home, "TMPDIR": home}
+        environment = kept | SWITCHES | _EQUAL_PRIORITY | {"HOME": home, "TMPDIR": home}
         command = [*UNSHARE, sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *arguments]
         return subprocess.run(command, cwd=ROOT, env=environment, **options)
 

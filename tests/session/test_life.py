@@ -90,28 +90,24 @@ def wait_until_nothing_is_held(device):
 
 @pytest.mark.timeout(60)
 def test_the_collector_may_close_a_session_inside_any_driver_call_of_its_build():
-    gc.freeze()  # so that each collection is quick
-    try:
-        for nth in itertools.count(1):
-            device, calls = open_device("late"), itertools.count(1)
-            session = open_session(add_one(), device, buckets=None)
-            owners = [Owner(session)]
+    for nth in itertools.count(1):
+        device, calls = open_device("late"), itertools.count(1)
+        session = open_session(add_one(), device, buckets=None)
+        owners = [Owner(session)]
 
-            def collect(_, nth=nth, calls=calls, owners=owners):
-                if next(calls) == nth:
-                    owners.clear()
-                    gc.collect()
+        def collect(_, nth=nth, calls=calls, owners=owners):
+            if next(calls) == nth:
+                owners.clear()
+                gc.collect()
 
-            device.driver.before_call = collect
-            with suppress(hr.ClosedError):
-                session.warmup(filled(0))
-                assert is_right(session.submit(filled(1)).result(), 1) and is_right(session.run(filled(2)), 2)
-            device.driver.before_call = None
-            if owners:
-                break
-            wait_until_nothing_is_held(device)
-    finally:
-        gc.unfreeze()
+        device.driver.before_call = collect
+        with suppress(hr.ClosedError):
+            session.warmup(filled(0))
+            assert is_right(session.submit(filled(1)).result(), 1) and is_right(session.run(filled(2)), 2)
+        device.driver.before_call = None
+        if owners:
+            break
+        wait_until_nothing_is_held(device)
     assert nth > 30
 
 

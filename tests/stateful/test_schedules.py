@@ -38,12 +38,8 @@ def play(seed):
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_result_is_the_engines_own_whatever_the_order_and_the_faults(part):
     totals = Counter()
-    gc.freeze()  # so that each collection is quick
-    try:
-        for seed in range(part, SEEDS, PARTS):
-            totals.update(play(seed))
-    finally:
-        gc.unfreeze()
+    for seed in range(part, SEEDS, PARTS):
+        totals.update(play(seed))
     assert totals.pop("merged") and len(+totals) == 4 and min(totals.values()) > SEEDS / PARTS / 4, totals
 
 

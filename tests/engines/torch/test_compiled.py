@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch._inductor import config
 
 import headrace as hr
 from tests.engines.torch.modules import check, dense, rows
@@ -17,6 +16,8 @@ once_a_device = pytest.mark.parametrize("device", ["late", pytest.param("cuda", 
 @pytest.fixture
 def quick_compiler():
     """Without the probes and precompiled headers that take most of a first compile."""
+    from torch._inductor import config  # takes seconds, so not while tests are collected
+
     settings = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
     settings |= {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
     with config.patch(settings):
