@@ -7,7 +7,8 @@ EXTRA ?= $(if $(NVIDIA),cuda,$(if $(AMD),rocm,cpu))
 READY := $(VENV)/ready-$(EXTRA)
 TORCH ?= torch==2.13.0
 # Python compiles what is imported, once, which is a small part of what pip would compile.
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+PIP := $(BIN)/python -m pip install --quiet --no-compile
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test check gpu
@@ -33,23 +34,23 @@ gpu: $(VENV)/has-torch
 	$(BIN)/python -m benchmarks.soak --json build/soak.json
 
 # onnxruntime and onnxruntime-gpu overwrite each other, so a change of extra starts afresh.
-# The pip that comes with Python 3.11 takes twice as long as a new one.
+# uv takes a third of pip's time. The pip that comes with Python 3.11 takes twice as long as a new one.
 # The clients come without their requirements, which would bring onnxruntime and PyTorch.
 $(READY): pyproject.toml setup.py src/headrace/device/_staging.c
 	$(PYTHON) -m venv $(if $(filter-out $@,$(wildcard $(VENV)/ready-*)),--clear) $(VENV)
-	$(INSTALL) --upgrade pip
-	$(INSTALL) --editable ".[$(EXTRA),dev]"
+	$(PIP) uv
+	$(INSTALL) "pip>=25" --editable ".[$(EXTRA),dev]"
 	$(INSTALL) --no-deps rapidocr fastembed silero-vad
 	touch $@
 
 # silero-vad imports PyTorch. Its CPU build is enough, and far smaller: pip takes that where it is offered one.
 $(VENV)/has-torch: $(READY)
-	$(INSTALL) "$(TORCH)"
+	$(PIP) "$(TORCH)"
 	touch $@
 
 # AMD's HIP runtime, for tests/hip/standin.py. Without it those tests skip, or fail if STANDIN_REQUIRED is set.
-# It follows PyTorch so that no two pips write at once.
-$(VENV)/has-hip: $(VENV)/has-torch
+# Its packages have none in common with PyTorch's, so the two can install at once.
+$(VENV)/has-hip: $(READY)
 	micromamba create --yes --quiet --prefix $(abspath $(VENV))/rocm -c conda-forge hip-runtime-amd=6.3.3 rocr-runtime=6.3.3 \
 		&& $(INSTALL) "rocm-bindings-hip>=10,<11" && touch $@ \
 		|| { echo "AMD's HIP runtime could not be installed. Its tests need micromamba on x86-64 Linux."; test -z "$$STANDIN_REQUIRED"; }
