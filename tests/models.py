@@ -54,6 +54,8 @@ def assert_same(actual, expected, tolerance=1e-5):
     for name, wanted in expected.items():
         value = actual[name].numpy() if isinstance(actual[name], hr.Tensor) else actual[name]
         assert value.flags.c_contiguous
+        if (value.dtype, value.shape) == (wanted.dtype, wanted.shape) and np.array_equal(value, wanted):
+            continue  # the usual case, which NumPy's assertion is slow to confirm
         scale = tolerance * max(1, np.abs(np.nan_to_num(wanted.astype(np.float64))).max(initial=0))
         np.testing.assert_allclose(value, wanted, rtol=0, atol=scale, strict=True, err_msg=name)
 

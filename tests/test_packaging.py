@@ -56,8 +56,11 @@ def modules(folder):
     return {path.relative_to(folder) for path in (folder / "headrace").rglob("*.py")}
 
 
-def build(source, folder, *options):
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, *options, source)
+@pytest.fixture(scope="module")
+def dist(source, tmp_path_factory):
+    """The sdist, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source)
     return folder
 
 
@@ -74,14 +77,14 @@ def install_and_use(source, requirement, folder, *options, **environment):
     return is_native == "True", result.stderr
 
 
-def test_a_wheel_built_from_the_sdist_is_native_and_needs_no_compiler(source, tmp_path):
-    (wheel,) = build(source, tmp_path / "dist").glob("*.whl")
+def test_a_wheel_built_from_the_sdist_is_native_and_needs_no_compiler(source, dist, tmp_path):
+    (wheel,) = dist.glob("*.whl")
     assert {"headrace/py.typed", "headrace/device/_staging.pyi"} <= set(zipfile.ZipFile(wheel).namelist())
     assert install_and_use(source, wheel, tmp_path, CC=NO_COMPILER)[0]
 
 
-def test_the_sdist_without_a_compiler(source, tmp_path):
-    (sdist,) = build(source, tmp_path / "dist", "--sdist").glob("*.tar.gz")
+def test_the_sdist_without_a_compiler(source, dist, tmp_path):
+    (sdist,) = dist.glob("*.tar.gz")
     is_native, logged = install_and_use(source, sdist, tmp_path, "--no-build-isolation", CC=NO_COMPILER)
     assert not is_native and "C compiler" in logged
 

@@ -44,10 +44,17 @@ def cluster():
     nodes.add_node(num_cpus=0, resources={"TPU": 0}, no_monitor=True, **local)
     nodes.add_node(num_cpus=2, num_gpus=1, resources={"TPU": 0, "away": 8}, **local)
     ray.init(nodes.address)
-    serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1"})
     yield
     ray.shutdown()
     nodes.shutdown()
+
+
+@pytest.fixture(scope="module")
+def serving(cluster):
+    """For the last tests, since Serve's controller polls from its start on."""
+    before = sealed.unroutable()
+    serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1"})
+    assert sealed.unroutable() == before
 
 
 @pytest.fixture(autouse=True)
@@ -146,7 +153,7 @@ def post(body):
 
 
 @pytest.mark.parametrize("shipped", ["m.headrace"], indirect=True)
-def test_a_deployment_answers_each_caller_by_handle_and_over_http(shipped):
+def test_a_deployment_answers_each_caller_by_handle_and_over_http(shipped, serving):
     handle = serve.run(
         deployment(ray_actor_options=AWAY, graceful_shutdown_wait_loop_s=0.1).bind(shipped, merge=True, **ONE_THREAD)
     )
@@ -164,7 +171,7 @@ def test_a_deployment_answers_each_caller_by_handle_and_over_http(shipped):
 
 
 @pytest.mark.parametrize("example", [example for example in EXAMPLES if example.needs_cluster], ids=str)
-def test_an_example_of_the_manual_runs(example, tmp_path, monkeypatch):
+def test_an_example_of_the_manual_runs(example, serving, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # the workers stay where they are, and so lack its files
     names = example.run("cpu", dataset=ray.data.from_items([{"x": X[0]}]))
     assert "y" in (names["rows"][0] if "rows" in names else names["outputs"])
