@@ -33,7 +33,8 @@ EXACT = {"use_tf32": 0}
 
 def open_session(source, device, **keywords):
     """On the staged routes, even on a CPU device, and at full precision, so that routes can be compared closely."""
-    options = {"intra_op_num_threads": 1} | ({} if device.driver.is_host else EXACT)  # idle pools would spin
+    first = device[0] if isinstance(device, list | tuple) else device
+    options = {"intra_op_num_threads": 1} | ({} if first.driver.is_host else EXACT)  # idle pools would spin
     return hr.Session(source, device, **{"graphs": True, "cold": "device", "options": options} | keywords)
 
 

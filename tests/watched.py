@@ -52,6 +52,11 @@ class Watched:
             self.calls[kind] += 1
             self.calls[f"{kind}_bytes"] += arguments[2] if name == "copy" else arguments[4] * arguments[5]
 
+    @property
+    def blocks(self):
+        """The sizes of the device and pinned blocks that are not yet freed, by address."""
+        return self.on_device | self.pinned
+
     def _is_pinned(self, address):
         return any(0 <= address - start < size for start, size in list(self.pinned.items()))
 

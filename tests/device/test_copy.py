@@ -237,7 +237,7 @@ def test_any_driver_call_may_fail_and_a_retry_works(link, failing):
         assert np.array_equal(there_and_back(), values)
         for device in devices:
             device.trim()
-            assert not device.driver.pinned and not device.driver.on_device
+            assert not device.driver.blocks
     assert nth > 10
 
 

@@ -127,4 +127,4 @@ def test_a_closed_session_is_named_and_gives_back_its_memory(device):
         pipeline.submit(feed)
     stages[0].close()
     device.trim()
-    assert not device.driver.on_device and not device.driver.pinned
+    assert not device.driver.blocks

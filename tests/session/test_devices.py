@@ -7,13 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import headrace as hr
-from tests.models import EXACT, GEMM, add_one, assert_same, filled, floats, is_right, model, plain
+from tests.models import GEMM, add_one, assert_same, filled, floats, is_right, model, open_session, plain
 from tests.watched import cpu_devices, open_device, stalled
-
-
-def open_session(source, devices, **keywords):
-    options = {"intra_op_num_threads": 1} | ({} if devices[0].driver.is_host else EXACT)
-    return hr.Session(source, devices, graphs=True, cold="device", options=options, **keywords)
 
 
 def requests(session):

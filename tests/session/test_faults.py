@@ -29,7 +29,7 @@ def test_whichever_driver_call_fails_a_retry_works_and_nothing_leaks(step, error
             session.warmup(filled(0))
             assert is_right(session.run(filled(2)), 2) and session.stats()["replays"], (failed, session.explain())
         device.trim()
-        assert not device.driver.on_device and not device.driver.pinned, failed
+        assert not device.driver.blocks, failed
         if not failed:
             break
     assert nth > 5
@@ -77,7 +77,7 @@ def test_whichever_driver_call_fails_while_a_session_opens_or_closes_nothing_is_
         if device.driver.pinned:
             gc.collect()  # a future's error holds its request in a cycle
         device.trim()
-        assert not device.driver.on_device and not device.driver.pinned, failed
+        assert not device.driver.blocks, failed
         if not failed:
             break
     assert nth > 20

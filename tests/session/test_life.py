@@ -83,7 +83,7 @@ class Owner:
 
 
 def wait_until_nothing_is_held(device):
-    while device.driver.on_device or device.driver.pinned:
+    while device.driver.blocks:
         time.sleep(0.002)
         device.trim()
 

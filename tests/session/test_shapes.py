@@ -232,4 +232,4 @@ def test_the_least_used_buckets_give_way_within_the_memory_limit():
     assert stats["builds"] > stats["buckets"] > 0 and "retired" in session.explain()
     assert counted(session, lambda: session.run({"x": x}))["replays"] == 1
     session.close()
-    assert not device.driver.on_device and not device.driver.pinned
+    assert not device.driver.blocks

@@ -25,10 +25,10 @@ def play(seed):
             world.end()
         for device in world.devices:
             device.trim()
-            if device.driver.on_device or device.driver.pinned:
+            if device.driver.blocks:
                 gc.collect()  # an error holds its request in a cycle
                 device.trim()
-            assert not device.driver.on_device and not device.driver.pinned, "memory was not given back"
+            assert not device.driver.blocks, "memory was not given back"
     except BaseException as error:
         error.add_note(f"The seed is {seed}.")
         raise
