@@ -37,6 +37,9 @@ def test_the_soak_trips_on_what_is_planted_and_on_nothing_else(tripped, monkeypa
         return results
 
     monkeypatch.setattr(hr.Session, "run", faulty)
+    # So short a run would otherwise still be building buckets at its end, and their memory would count as growth.
+    monkeypatch.setattr(soak, "BATCHES", range(1, 3))
+    monkeypatch.setattr(soak, "LENGTHS", (2, 3))
     hr.Device("cpu").trim()  # or a leak would be fed from what earlier tests left in the pools
     path = tmp_path / "soak.json"
     code = soak.main(["--requests", "1000", "--threads", "2", "--device", "cpu", "--json", str(path)])
