@@ -1,5 +1,6 @@
 """A session's keywords, checked."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -52,10 +53,10 @@ def check_options(
     _one_of("lossy", lossy, True, False)
     _one_of("graphs", graphs, "auto", "warmup", True, False)
     _one_of("cold", cold, "auto", "device")
-    if lanes not in (None, "auto") and not (_is_count(lanes) and int(str(lanes)) <= MOST_LANES):
+    if lanes not in (None, "auto") and not is_within(lanes, Integral, 1, MOST_LANES):
         raise InputError(f"lanes={lanes!r} is not valid; use 'auto' or a number from 1 to {MOST_LANES}")
     _one_of("staging", staging, "copied", "mapped")
-    if staging_threads is not None and not (_is_count(staging_threads) and staging_threads <= MOST_STAGING_THREADS):
+    if staging_threads is not None and not is_within(staging_threads, Integral, 1, MOST_STAGING_THREADS):
         raise InputError(
             f"staging_threads={staging_threads!r} is not valid; use None or a number from 1 to {MOST_STAGING_THREADS}"
         )
@@ -78,15 +79,16 @@ def _one_of(keyword: str, value: object, *valid: object, also: str = "") -> None
         raise InputError(f"{keyword}={value!r} is not valid; use {', '.join(map(repr, valid))} {also}".strip())
 
 
-def _is_count(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
+def is_within(value: Any, kind: Any, least: float, most: float = math.inf) -> bool:
+    """Whether it is a number of this kind, which a bool is not, between these two inclusive."""
+    return isinstance(value, kind) and not isinstance(value, bool) and bool(least <= value <= most)
 
 
 def _sizes(key: str, sizes: Any) -> tuple[int, ...] | None:
     if isinstance(sizes, str) and sizes == "auto":
         return None
     listed = list(sizes) if isinstance(sizes, Iterable) else [sizes]
-    if not listed or not all(_is_count(size) and size <= LARGEST_BUCKET for size in listed):
+    if not listed or not all(is_within(size, Integral, 1, LARGEST_BUCKET) for size in listed):
         raise InputError(
             f"buckets[{key!r}] is {sizes!r}; use 'auto' or a list of whole numbers from 1 to {LARGEST_BUCKET:,}"
         )

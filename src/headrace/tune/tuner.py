@@ -14,6 +14,7 @@ import numpy as np
 
 from headrace.device.device import Device
 from headrace.errors import InputError
+from headrace.session.options import is_within
 from headrace.session.routes import on_host
 from headrace.session.runner import Feed
 from headrace.session.session import Session
@@ -99,13 +100,13 @@ def refuse_bundle(model: Any) -> None:
 
 
 def _check(seconds: object, goal: object, allow: list[str], tolerance: object) -> None:
-    if not isinstance(seconds, Real) or not 0 < float(seconds) <= MOST_SECONDS:
+    if not is_within(seconds, Real, 0, MOST_SECONDS) or not seconds:
         raise InputError(f"tune() got seconds={seconds!r}; use more than 0 and at most {MOST_SECONDS:,}")
     if goal not in ("latency", "throughput"):
         raise InputError(f"tune() got goal={goal!r}; use 'latency' or 'throughput'")
     if unknown := [name for name in allow if name not in PRECISIONS]:
         raise InputError(f"tune() cannot allow {unknown[0]!r}; use {format_names(list(PRECISIONS))}")
-    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) <= 1):
+    if tolerance is not None and not is_within(tolerance, Real, 0, 1):
         raise InputError(f"tune() got tolerance={tolerance!r}; use a share from 0 to 1, such as 0.01")
 
 
