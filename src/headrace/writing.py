@@ -32,19 +32,26 @@ def check_target(path: Path, suffixes: Sequence[str], *sources: Path | None) -> 
 
 
 @contextmanager
+def draft_in(folder: Path) -> Iterator[Path]:
+    """A name to write under. The block renames the file once it is whole, or else it is removed."""
+    draft = folder / f".headrace-{secrets.token_hex(8)}"
+    try:
+        yield draft
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+@contextmanager
 def whole_file(path: Path, mode: int | None = None) -> Iterator[IO[bytes]]:
     """`mode` holds whatever the umask is."""
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".headrace-{secrets.token_hex(8)}")
     try:
-        with draft.open("xb") as file:
-            try:
+        with draft_in(target.parent) as draft:
+            with draft.open("xb") as file:
                 if mode is not None:
                     os.fchmod(file.fileno(), mode)
                 yield file
-                file.close()
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
+            draft.replace(target)
     except OSError as error:
         raise HeadraceError(f"cannot write {str(path)!r}: {error.strerror}") from error

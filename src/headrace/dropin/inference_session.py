@@ -18,10 +18,10 @@ from headrace.device.stream import no_capture
 from headrace.dropin import choice
 from headrace.dropin.accelerator import Accelerator, log
 from headrace.dropin.twin import open_twin
-from headrace.engines.onnx.model import stamp
 from headrace.engines.ort.inherited import Inherited
 from headrace.engines.ort.settings import CUDA, MIGRAPHX, TENSORRT
 from headrace.errors import InputError
+from headrace.fingerprints import stamp
 from headrace.session.runner import Feed
 from headrace.session.session import Session
 

@@ -1,13 +1,13 @@
 """Opening a Headrace session that gives the same answers as a client's session."""
 
-import os
 from dataclasses import replace
 
 from headrace.dropin.choice import Providers, Wishes, carried
-from headrace.engines.onnx.model import read, stamp
+from headrace.engines.onnx.model import read
 from headrace.engines.ort.inherited import Inherited
 from headrace.engines.ort.settings import CPU, CUDA, TENSORRT
 from headrace.errors import InputError
+from headrace.fingerprints import changed_since, stamp
 from headrace.session.session import Session
 
 
@@ -15,7 +15,7 @@ def open_twin(
     model: str | bytes, loaded: object, loaded_ns: int, providers: Providers, inherited: Inherited, wishes: Wishes
 ) -> Session:
     """`loaded` is the model's stamp at `loaded_ns`, when the client loaded it to run on `providers`."""
-    if stamp(model) != loaded or _weights_changed(model, loaded_ns):
+    if stamp(model) != loaded or (isinstance(model, str) and changed_since(read(model)[0].weight_files, loaded_ns)):
         raise InputError("its file has changed or gone since it was loaded")
     first, cuda, keywords = next(iter(providers)), providers.get(CUDA, {}), dict(wishes.keywords)
     device = wishes.device or ("cpu" if first == CPU else f"cuda:{providers[first].get('device_id', 0)}")
@@ -31,11 +31,3 @@ def open_twin(
         session.close()
         raise InputError(traits.plain_reason or "it draws random numbers, which two sessions would repeat")
     return session
-
-
-def _weights_changed(model: str | bytes, since_ns: int) -> bool:
-    """By the clock, since stamping these files would make every constructor parse its model to find them."""
-    if isinstance(model, bytes):
-        return False
-    paths = read(model)[0].weight_files
-    return any(max(os.stat(path).st_ctime_ns, os.lstat(path).st_ctime_ns) > since_ns for path in paths)

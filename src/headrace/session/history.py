@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import ModelError
+from headrace.fingerprints import key_of
 from headrace.session.builder import Steps
 from headrace.session.lanes import Bucket
 from headrace.session.plan import Mask
@@ -22,7 +23,6 @@ from headrace.shapes.buckets import SizeRule
 from headrace.shapes.specs import Shape
 from headrace.stored import keywords
 from headrace.stored.cache import VERSION, Cache
-from headrace.stored.digests import key_of
 from headrace.stored.identity import Loaded, machine, model_size
 
 _FORGOTTEN_SECONDS = 14 * 24 * 3600

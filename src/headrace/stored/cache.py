@@ -15,8 +15,8 @@ from platformdirs import user_cache_dir
 
 from headrace.device.device import Device
 from headrace.errors import HeadraceError, InputError
+from headrace.fingerprints import key_of
 from headrace.stored import documents, keywords
-from headrace.stored.digests import key_of
 from headrace.stored.identity import IN_PYTHON, machine
 from headrace.stored.plan import Plan
 from headrace.writing import whole_file
@@ -25,7 +25,7 @@ VERSION = 1
 KINDS = ("plans", "shapes", "programs", "digests")
 DEFAULT_MIB = 8192
 _OURS = re.compile(r"[0-9a-f-]{32,}\.(json|mxr)")
-_DRAFT = re.compile(r"\.headrace-[0-9a-f]{16}|[0-9a-f]{32}\.part")
+_DRAFT = re.compile(r"\.headrace-[0-9a-f]{16}|[0-9a-f]{32}\.part")  # earlier versions left the second
 _ABANDONED_SECONDS = 3600
 LOCK_SECONDS = 2.0
 log = logging.getLogger("headrace")

@@ -1,7 +1,6 @@
 """Digests of a model's content."""
 
 import hashlib
-import json
 import os
 import time
 from collections.abc import Mapping
@@ -9,8 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from headrace.errors import ModelError
+from headrace.fingerprints import changed_since, digest_and_search, file_identity, key_of
 
-_CHUNK = 8 << 20
 _MENTION = b"location"
 """A model that keeps weights in other files has this word in it, so most need not be parsed."""
 WORTH_REMEMBERING = 8 << 20
@@ -21,10 +20,6 @@ SETTLED_NS = 3 * 10**9
 class Memo(Protocol):
     def get(self, kind: str, name: str) -> Any: ...
     def put(self, kind: str, name: str, body: Any) -> None: ...
-
-
-def key_of(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def combine(size: int, graph: str, weights: Mapping[str, str]) -> str:
@@ -48,16 +43,6 @@ def of_file(path: Path, memo: Memo | None, since_ns: int | None = None) -> str:
         raise ModelError(f"cannot read {str(error.filename or path)!r}: {error.strerror}") from error
 
 
-def changed_since(paths: list[Path], since_ns: int) -> bool:
-    return any(max(path.stat().st_ctime_ns, path.lstat().st_ctime_ns) > since_ns for path in paths)
-
-
-def file_identity(path: Path) -> tuple[int, ...]:
-    """A program can set the time of modification back, but not that of the inode's change."""
-    status = path.stat()
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def hash_file(path: Path, memo: Memo | None = None, *, is_graph: bool = False) -> tuple[str, list[str]]:
     """Its SHA-256 and, for an ONNX graph, the locations of its external weights."""
     before, started = file_identity(path), time.time_ns()
@@ -68,18 +53,13 @@ def hash_file(path: Path, memo: Memo | None = None, *, is_graph: bool = False) -
         memo = None
     if memo is not None and (known := memo.get("digests", name)) is not None:
         return known["sha256"], known["weights"]
-    digest, tail, mentions = hashlib.sha256(), b"", False
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
-            digest.update(chunk)
-            mentions = mentions or (is_graph and (_MENTION in chunk or _MENTION in tail + chunk[: len(_MENTION)]))
-            tail = chunk[-len(_MENTION) :]
+    digest, mentions = digest_and_search(path, _MENTION if is_graph else b"")
     weights = weight_locations(path) if mentions and path.suffix.lower() != ".pt2" else []
     if file_identity(path) != before:
         raise ModelError(f"{str(path)!r} changed while it was being read")
     if memo is not None:
-        memo.put("digests", name, {"sha256": digest.hexdigest(), "weights": weights})
-    return digest.hexdigest(), weights
+        memo.put("digests", name, {"sha256": digest, "weights": weights})
+    return digest, weights
 
 
 def weight_locations(path: Path, label: str | None = None) -> list[str]:

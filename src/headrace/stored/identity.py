@@ -14,6 +14,7 @@ from headrace.drivers.versions import versions
 from headrace.engines import is_for_torch
 from headrace.engines.migraphx import hardware, library
 from headrace.errors import DeviceError, InputError, ModelError
+from headrace.fingerprints import file_identity, key_of, stamp
 from headrace.stored import bundle, digests
 
 IN_PYTHON = "python-"
@@ -26,7 +27,7 @@ def model_digest(model: Any, memo: digests.Memo | None = None) -> str:
     if isinstance(model, str | os.PathLike):
         return bundle.read_plan(Path(model)).model if bundle.is_bundle(model) else digests.of_file(Path(model), memo)
     if is_for_torch(model):
-        return IN_PYTHON + digests.key_of(_outline(model))
+        return IN_PYTHON + key_of(_outline(model))
     return digests.of_bytes(content(model))
 
 
@@ -45,27 +46,23 @@ class Loaded:
         self.model, self._digest, self._since_ns = model, digest, time.time_ns()
         self._path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
         self.label = str(origin or self._path or "a model in memory")
-        self._identity, self._stamp = self._identify(), None
+        self._identity = self._identify()
+        self._stamp: object = None
 
     def _identify(self) -> object:
         with suppress(OSError, ValueError):
-            return self._path and digests.file_identity(self._path)
+            return self._path and file_identity(self._path)
         return None
 
     def seal(self) -> None:
         """Before the caller goes on, and can rewrite a small file within one tick of the clock."""
-        self._stamp = self._read_stamp()
-
-    def _read_stamp(self) -> Any:
-        from headrace.engines.onnx.model import stamp
-
-        return self._path and stamp(str(self._path))
+        self._stamp = stamp(self._path)
 
     def digest(self, memo: digests.Memo) -> str:
         if self._digest is not None or self._path is None:
             return self._digest or model_digest(self.model)
         digest = digests.of_file(self._path, memo, self._since_ns)
-        if (self._identify(), self._read_stamp()) != (self._identity, self._stamp):
+        if (self._identify(), stamp(self._path)) != (self._identity, self._stamp):
             raise ModelError(f"{self.label!r} has changed since it was loaded")
         return digest
 

@@ -14,6 +14,7 @@ from headrace.engines.migraphx.library import Library, Owned
 from headrace.engines.onnx import screen
 from headrace.engines.onnx.model import Source, plain_reason, signature, tensors
 from headrace.errors import EngineError, ModelError
+from headrace.fingerprints import file_digest
 from headrace.shapes.specs import Shape, format_names
 
 Shapes = tuple[tuple[str, Shape], ...]
@@ -110,11 +111,6 @@ class Model:
             f"{self._library.name} cannot parse {what}{self._source.label} at these shapes, and wrote why to standard "
             f"error; check the shapes, try a newer MIGraphX, {_FIX}"
         )
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _copy(proto: onnx.ModelProto) -> onnx.ModelProto:

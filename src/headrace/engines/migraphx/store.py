@@ -1,6 +1,5 @@
 """Programs, compiled once for each set of shapes and then loaded from .mxr files."""
 
-import hashlib
 import logging
 import os
 import threading
@@ -9,7 +8,6 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
-from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from headrace.device.device import Device
@@ -17,10 +15,12 @@ from headrace.device.stream import no_capture
 from headrace.engines.folder import PrivateFolder
 from headrace.engines.migraphx.hardware import identity, with_current
 from headrace.engines.migraphx.library import Library, Owned
-from headrace.engines.migraphx.model import Model, Shapes, file_digest
+from headrace.engines.migraphx.model import Model, Shapes
 from headrace.engines.migraphx.program import Program
 from headrace.engines.migraphx.settings import Settings
 from headrace.errors import EngineError
+from headrace.fingerprints import file_digest, key_of_text
+from headrace.writing import draft_in
 
 T = TypeVar("T")
 MOST_PRIVATE_BYTES = 4 << 30
@@ -55,7 +55,7 @@ class Store:
         environment = sorted(i for i in os.environ.items() if i[0].startswith("MIGRAPHX_") and i[0] != "MIGRAPHX_PATH")
         options = settings.target, settings.fp16, settings.bf16, settings.exhaustive_tune, environment
         parts = self._model.digest, shapes, options, self._hardware, library.version, library.build
-        return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+        return key_of_text(ascii(parts))
 
     def _on_device(self, make: Callable[[], T]) -> T:
         """MIGraphX waits for the whole device, which fails during a capture. Only a second try holds those off."""
@@ -101,17 +101,15 @@ class Store:
 
     def _save(self, program: Owned, key: str) -> None:
         for folder in self._folders:
-            unfinished = folder / f"{uuid4().hex}.part"
             try:
                 if folder is self._settings.mxr_dir:
                     folder.mkdir(parents=True, exist_ok=True)
-                self._on_device(partial(self._write, program, unfinished))
-                unfinished.replace(folder / _name(key, unfinished))
+                with draft_in(folder) as draft:
+                    self._on_device(partial(self._write, program, draft))
+                    draft.replace(folder / _name(key, draft))
                 break
             except (OSError, EngineError) as error:
                 log.warning("A compiled program could not be saved in %r: %s", str(folder), str(error))
-                with suppress(OSError):
-                    unfinished.unlink()
         self._trim()
 
     def _trim(self) -> None:

@@ -1,7 +1,6 @@
 """Reading an ONNX model and its signature."""
 
 import os
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
@@ -12,6 +11,7 @@ import onnx
 from onnx import TensorProto
 
 from headrace.errors import EngineError, InputError, ModelError
+from headrace.fingerprints import stamp
 from headrace.shapes.specs import DType, Spec
 
 DTYPES: dict[int, DType] = {
@@ -36,18 +36,6 @@ class Source:
     def require_unchanged(self, *, weights_only: bool = False) -> None:
         if any(stamp(path) != then for path, then in self.stamps if not weights_only or path in self.weight_files):
             raise EngineError(f"{self.label} has changed since it was loaded")
-
-
-def stamp(content: str | bytes) -> object:
-    """Changes when a model's file does. A small one can be rewritten within a tick of the clock, hence the checksum."""
-    if isinstance(content, bytes) or not os.path.isfile(content):
-        return None
-    try:
-        with open(content, "rb") as file:
-            status = os.fstat(file.fileno())
-            return status.st_ino, status.st_size, status.st_mtime_ns, zlib.crc32(file.read(1 << 20))
-    except OSError:
-        return None
 
 
 def read(model: object) -> tuple[Source, onnx.ModelProto]:
