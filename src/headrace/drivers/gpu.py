@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from headrace.drivers.gil import DEFAULT_INTERVAL, contention
 from headrace.drivers.protocol import Driver, Handle
 from headrace.errors import CaptureError, CaptureInterruptedError, DeviceError, OutOfMemoryError
 
@@ -125,8 +126,11 @@ class GpuDriver(ABC):
     # The five calls of a warm request skip `_call`, which would double their cost.
 
     def record(self, event: Handle, stream: int) -> None:
+        started = time.perf_counter()
         if status := self._api.EventRecord(event, stream)[0]:
             raise self._error("EventRecord", status)
+        if (seconds := time.perf_counter() - started) >= DEFAULT_INTERVAL or contention.delays:
+            contention.note(seconds)
 
     def wait_event(self, stream: int, event: Handle) -> None:
         if status := self._api.StreamWaitEvent(stream, event, 0)[0]:
