@@ -16,6 +16,7 @@
 #else
 #define RELAX() ((void)0)
 #define FENCE() ((void)0)
+#define demote(from, size) ((void)0)
 #endif
 
 #define KIB 1024
@@ -34,6 +35,7 @@ typedef struct {
     const int64_t *padded;
     int axis; /* the innermost padded axis, or -1 */
     int64_t inner; /* bytes of one step along it */
+    int landed; /* whether the source is pinned memory that the device will write again */
 } Item;
 
 typedef struct {
@@ -63,6 +65,11 @@ static void stream_narrow(char *to, const char *from, int64_t size) {
 __attribute__((target("avx512f"))) static void stream_wide(char *to, const char *from, int64_t size) {
     STREAM_LINES(_mm512_stream_si512, _mm512_loadu_si512, __m512i);
 }
+
+/* A device writes slowly to lines that a core's own cache holds. Processors without this hint ignore it. */
+__attribute__((target("cldemote"))) static void demote(const char *from, int64_t size) {
+    for (int64_t at = 0; at < size; at += 64) _cldemote((void *)(from + at));
+}
 #endif
 
 static void copy_bytes(char *to, const char *from, int64_t size, int streaming) {
@@ -88,7 +95,11 @@ static void repeat_bytes(char *to, int64_t size, const char *pattern, int64_t pe
 
 /* Writes bytes [low, high) of the padded array. */
 static void write_item(const Item *item, char *target, int64_t low, int64_t high, int streaming) {
-    if (item->axis < 0) return copy_bytes(target + low, item->source + low, high - low, streaming);
+    if (item->axis < 0) {
+        copy_bytes(target + low, item->source + low, high - low, streaming);
+        if (item->landed && streaming) demote(item->source + low, high - low);
+        return;
+    }
     int64_t row_size = item->padded[item->axis] * item->inner, real = item->shape[item->axis] * item->inner;
     while (low < high) {
         int64_t row = low / row_size, at = low % row_size, stop = MIN(row_size, at + high - low), stride = real;
@@ -252,7 +263,7 @@ static PyObject *copy(PyObject *module, PyObject *arguments) {
     int threads;
     PyObject *send;
     if (!PyArg_ParseTuple(arguments, "KKLiO", &target, &source, &size, &threads, &send)) return NULL;
-    Item item = {(char *)source, .size = size, .axis = -1};
+    Item item = {(char *)source, .size = size, .axis = -1, .landed = send == Py_None};
     return run((char *)target, &item, size > 0, threads, send);
 }
 
