@@ -1,25 +1,22 @@
 """The least that a request can take: a pinned upload, the engine's graph and a pinned download, with no host work."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 
 import numpy as np
 
-from headrace.check.observer import Work
 from headrace.check.spans import Span
 from headrace.check.watch import watch
 from headrace.device import declare
 from headrace.device.device import Device
-from headrace.device.graph import Graph
 from headrace.device.stream import Stream, no_capture
 from headrace.device.tensor import Tensor
 from headrace.engines.protocol import Engine
 from headrace.errors import HeadraceError
+from headrace.session.build import POISON, record, warm
+from headrace.session.compute import Compute
 from headrace.shapes.layout import Layout
 from headrace.shapes.specs import Array
-
-_WARM_RUNS = 3
-_POISON = 0xFF
 
 
 class _Block:
@@ -42,38 +39,32 @@ class Floor:
         self._stream, self._device = stream, stream.device
         self._inputs, self._outputs = _Block(stream.device, feed), _Block(stream.device, results)
         self._done = self._device.driver.create_event()
-        self._graph: Graph | None = None
-        self._binding: object = None
+        read, written = (Span(block.device_address, block.size) for block in (self._inputs, self._outputs))
+        self._compute = Compute(stream, [read], [written])
 
     def capture(self, engine: Engine, feed: Mapping[str, Array]) -> None:
         engine.share_weights()
         instance = engine.instance(self._stream)
-        self._binding = compute = instance.bind(self._inputs.tensors, self._outputs.tensors)
+        self._compute.binding = run = instance.bind(self._inputs.tensors, self._outputs.tensors)
         self._fill(feed)
         inputs, stream = self._inputs, self._stream
         self._device.driver.copy(inputs.device_address, inputs.host_address, inputs.size, stream.handle)
-        for _ in range(_WARM_RUNS):  # until the engine has chosen its kernels and grown its arena
-            with self._declared("engine run"):
-                compute()
-            stream.synchronize()
-        try:
-            with no_capture:
-                self._graph = instance.capture(compute)
-        except HeadraceError:
-            with suppress(HeadraceError):
-                compute()  # or the engine would report the failure again, in its plain run
-            raise
+        warm(self._compute)
+        steps = record(self._compute, instance, run)
+        with no_capture:
+            next(steps, None)
+        next(steps, None)  # raises if the capture failed
 
     def launch(self, _feed: object = None) -> None:
         """What is timed. The input stays as it was."""
         driver, stream, inputs, outputs = self._device.driver, self._stream.handle, self._inputs, self._outputs
         driver.copy(inputs.device_address, inputs.host_address, inputs.size, stream)
-        assert self._graph is not None
+        graph = self._compute.graph
+        assert graph is not None
         if watch.observers:
-            with self._declared("replay"):
-                self._graph.launch(self._stream)
+            self._compute.launch(self._stream)
         else:
-            self._graph.launch(self._stream)
+            graph.launch(self._stream)  # one call fewer
         driver.copy(outputs.host_address, outputs.device_address, outputs.size, stream)
         driver.record(self._done, stream)
         driver.synchronize(self._done)
@@ -81,16 +72,10 @@ class Floor:
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         """What is checked: the same launch, on this input and with the last output poisoned."""
         self._fill(feed)
-        self._device.driver.fill(
-            self._outputs.device_address, bytes([_POISON]), self._outputs.size, self._stream.handle
-        )
+        self._device.driver.fill(self._outputs.device_address, POISON, self._outputs.size, self._stream.handle)
         self.launch()
         declare.host_access("reading of results", reads=[self._outputs.pinned])
         return {name: view.copy() for name, view in self._outputs.views.items()}
-
-    def _declared(self, name: str) -> AbstractContextManager[None]:
-        inputs, outputs = (Span(block.device_address, block.size) for block in (self._inputs, self._outputs))
-        return declare.on_stream(self._stream, Work(name, [inputs], [outputs]))
 
     def _fill(self, feed: Mapping[str, Array]) -> None:
         declare.host_access("gathering of inputs", writes=[self._inputs.pinned])
@@ -100,7 +85,5 @@ class Floor:
     def close(self) -> None:
         with no_capture, suppress(HeadraceError):  # after a fatal error nothing can be freed
             self._stream.synchronize()
-            if self._graph is not None:
-                self._graph.close()
+            self._compute.unbind()
             self._device.driver.destroy_event(self._done)
-            self._binding = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 from headrace.device.graph import Graph
@@ -54,6 +55,20 @@ class Traits:
     compiles: bool = False
     """Whether a graph holds other kernels than the engine's own call, so that a build pays on the CPU too."""
     opaque: Opaque | None = None
+
+    @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(spec.name for spec in self.outputs))
+
+    @cached_property
+    def may_keep_state(self) -> bool:
+        """Whether a run that nobody asked for, or one on a copy of the model, could change a result."""
+        return self.is_random or self.opaque is not None
+
+    @cached_property
+    def needs_order(self) -> bool:
+        """Whether requests must run in the order they came, which worker threads would lose."""
+        return self.opaque is not None
 
 
 class Instance(Protocol):

@@ -55,8 +55,7 @@ class Pipeline(Runner[Itinerary]):
         self.inputs = tuple(self._inputs.values())
         self._required = [spec.name for spec in self.inputs if spec.required]
         self._sessions = list(dict.fromkeys(s.step for s in self._stages if isinstance(s.step, Session)))
-        self._in_order = any(session._router.traits.opaque for session in self._sessions)
-        """Whether a stage may have state, so that workers must not reorder its requests."""
+        self._in_order = any(session._router.traits.needs_order for session in self._sessions)
         self._idle = deque(_Track() for _ in range(_TRACKS))
         self._requests = 0
         self._seen: set[object] = set()

@@ -14,7 +14,7 @@ from headrace.pipeline.itinerary import Itinerary, Leg
 from headrace.pipeline.wiring import Stage
 from headrace.session.futures import Results
 from headrace.session.readout import Flight
-from headrace.session.routes import on_host
+from headrace.session.routes import host_feed
 from headrace.session.session import Session
 from headrace.shapes.specs import format_names
 
@@ -120,7 +120,7 @@ class Trip:
             names: Any = made.values
         elif warm_up and (opaque := step._router.traits.opaque):  # a real run would advance its state
             step.warmup(feed)
-            arrays = {name: on_host(value) for name, value in step._router.intake.convert(feed, None)[0].items()}
+            arrays = host_feed(step._router.intake, feed)
             made, names = _Made(dict(zip(want.names, opaque.rehearse(arrays, want.names), strict=True))), want.names
         else:
             step._enter()

@@ -7,13 +7,14 @@ from time import perf_counter
 
 import numpy as np
 
-from headrace.device.graph import Graph
+from headrace.check.spans import Span
 from headrace.device.pool import Pools
 from headrace.device.tensor import Tensor
-from headrace.engines.protocol import Engine
+from headrace.engines.protocol import Engine, Instance
 from headrace.errors import CaptureError, CaptureInterruptedError, EngineError, HeadraceError
 from headrace.session import routes
 from headrace.session.builder import CAPTURE
+from headrace.session.compute import Compute
 from headrace.session.futures import Results
 from headrace.session.intake import Want
 from headrace.session.lanes import Bucket, Lane
@@ -26,7 +27,7 @@ from headrace.shapes.layout import Layout
 from headrace.shapes.specs import Array
 
 _WARM_RUNS = 3
-_POISON = b"\xff"  # NaN as a float
+POISON = b"\xff"  # NaN as a float
 log = logging.getLogger("headrace")
 
 
@@ -44,8 +45,7 @@ class Build:
         self._maps = options.staging == "mapped"
         self._engine, self._pools, self._bucket, self._packing, self._sample = engine, pools, bucket, packing, sample
         self._device = pools.device.device
-        names = tuple(dict.fromkeys(spec.name for spec in engine.traits.outputs))
-        self._want = Want(names, names, ())
+        self._want = Want(names := engine.traits.output_names, names, ())
         self._nbytes = 0
         self.expected: Results = {}
 
@@ -102,6 +102,8 @@ class Build:
         with self._measuring():
             lane.buffers = [self._pools.device.take(size, stream) for size in (self._packing.size, layout.size)]
             lane.inputs, lane.outputs = (buffer.address for buffer in lane.buffers)
+            read, written = (Span(buffer.address, buffer.block.size) for buffer in lane.buffers)
+            lane.reads, lane.writes = [read], [written, lane.working_memory]
             outputs = {
                 n: Tensor(self._device, lane.buffers[1], p.shape, p.dtype, p.offset) for n, p in bucket.outputs.items()
             }
@@ -109,30 +111,32 @@ class Build:
             lane.binding = run = lane.instance.bind(inputs, outputs)
             other_values = [np.require(variant(array), None, "C") for array in self._sample]
             self._packing.load(other_values, (), False, lane.inputs, stream, self._pools)
-            for _ in range(_WARM_RUNS):
-                started = perf_counter()
-                lane.launch(stream)
-                bucket.launch_seconds = perf_counter() - started
-                stream.synchronize()
+            bucket.launch_seconds = warm(lane)
         yield CAPTURE
-        lane.graph = yield from _record(lane, run, run)
+        yield from record(lane, lane.instance, run)
         yield None
         with self._measuring():
-            driver.fill(lane.outputs, _POISON, layout.size, stream.handle)
+            driver.fill(lane.outputs, POISON, layout.size, stream.handle)
             self._check_replay(lane)
         if not bucket.lanes:
             bucket.device_seconds = self._time_replay(lane)
 
-    def _check_replay(self, lane: Lane) -> None:
-        plan = Plan(tuple(array.shape for array in self._sample), 0, self._bucket)
-        flight = routes.replay(lane, plan, self._sample, (), self._want, None, False, self._pools)
+    def replay(self, lane: Lane, values: list[Array]) -> Results:
+        plan = Plan(tuple(array.shape for array in values), 0, self._bucket)
+        flight = routes.replay(lane, plan, values, (), self._want, None, False, self._pools)
         assert flight is not None
-        _check(flight.finish(), self.expected, OTHER_KERNELS if self._engine.traits.compiles else 1, "its graph")
+        return flight.finish()
+
+    def _check_replay(self, lane: Lane) -> None:
+        slack = OTHER_KERNELS if self._engine.traits.compiles else 1
+        _check(self.replay(lane, self._sample), self.expected, slack, "its graph")
 
     def _map(self, lane: Lane) -> Generator[bool | None, None, None]:
         """The shape is the same, so the instance's first graph stays valid. If this one fails, the lane copies."""
         assert lane.instance is not None
-        lane.mapped = mapped = Mapped(self._packing, self._bucket.outputs, self._pools, lane.working_memory)
+        lane.mapped = mapped = Mapped(
+            self._packing, self._bucket.outputs, self._pools, lane.stream, lane.working_memory
+        )
 
         def run() -> None:
             lane.last = None
@@ -141,16 +145,16 @@ class Build:
             mapped.depart(Plan((), 0, self._bucket).readout(self._want), lane.stream, self._pools).finish()
 
         try:
-            tensors, outputs = mapped.tensors(lane.stream)
+            tensors, outputs = mapped.tensors()
             mapped.binding = lane.instance.bind(routes.engine_inputs(self._engine.traits, tensors, []), outputs)
             run()
             # A driver takes a copy from pinned memory for a constant table. The check must see an input frozen so.
             mapped.load([np.asarray(~a) if is_exact(a) else np.full_like(a, np.nan) for a in self._sample])
             yield CAPTURE
-            mapped.graph = yield from _record(lane, mapped.binding, run)
+            yield from record(mapped, lane.instance, run)
             yield None
             for view in mapped.outputs.values():
-                view.reshape(-1).view(np.uint8).fill(_POISON[0])
+                view.reshape(-1).view(np.uint8).fill(POISON[0])
             assert mapped.is_free()  # or the check would take the other graph
             with self._measuring():
                 self._check_replay(lane)
@@ -176,10 +180,21 @@ class Build:
             driver.destroy_event(end)
 
 
-def _record(lane: Lane, run: Callable[[], None], rerun: Callable[[], None]) -> Generator[None, None, Graph]:
-    assert lane.instance is not None
+def warm(compute: Compute) -> float:
+    """Run until the engine has chosen its kernels and grown its arena. Returns the seconds of the last launch."""
+    for _ in range(_WARM_RUNS):
+        started = perf_counter()
+        compute.launch(compute.stream)
+        seconds = perf_counter() - started
+        compute.stream.synchronize()
+    return seconds
+
+
+def record(compute: Compute, instance: Instance, rerun: Callable[[], None]) -> Iterator[None]:
+    """Give it its graph. Only a failure yields, to let the held caller go."""
+    assert compute.binding is not None
     try:
-        return lane.instance.capture(run)
+        compute.graph = instance.capture(compute.binding)
     except HeadraceError:
         yield None
         with suppress(HeadraceError):

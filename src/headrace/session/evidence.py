@@ -26,11 +26,9 @@ _LARGEST_JUMP = 8
 class Experiment:
     def __init__(self, engine: Engine, policy: Policy, options: Options, candidate: Candidate, sample: list[Array]):
         self._engine, self._policy, self._options, self._candidate = engine, policy, options, candidate
-        self._names = [spec.name for spec in engine.traits.outputs]
+        self._names = engine.traits.output_names
         self._run_on, self._slack = engine.run_on_cpu, 1.0
-        rows = next((axis for axis in engine.traits.axes if axis.obstacle is None), None)
-        index = {spec.name: number for number, spec in enumerate(policy.specs)}
-        members = [(index[name], at) for name, at in rows.inputs] if rows else []
+        members = rows.members if (rows := policy.rows()) else ()
         if not set(members) & set(candidate.members):
             sample = crop(sample, members, 2)  # fewer independent rows say the same, sooner
         self._sample = sample

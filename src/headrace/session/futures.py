@@ -102,8 +102,19 @@ class Future(concurrent.futures.Future[Results]):
             relay.set_result(None)
 
 
-def outcome_of(finish: Callable[[], T]) -> T | BaseException:
+def outcome_of(finish: Callable[[], T], caught: type[BaseException] = BaseException) -> T | BaseException:
     try:
         return finish()
-    except BaseException as error:
+    except caught as error:
         return error
+
+
+def settled(outcome: Results | BaseException) -> Chore:
+    """A request that has run already."""
+
+    def finish() -> Results:
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
+
+    return Chore(finish, 0)

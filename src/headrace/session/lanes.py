@@ -1,20 +1,18 @@
 """A bucket is one set of input shapes. Its lanes run requests of those shapes side by side."""
 
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from operator import attrgetter
 
 from headrace.check.observer import Work
-from headrace.check.spans import Span, private_span
+from headrace.check.spans import private_span
 from headrace.check.watch import watch
-from headrace.device import declare
-from headrace.device.graph import Graph
 from headrace.device.pool import Lease
 from headrace.device.stream import Event, Stream, no_capture
 from headrace.engines.protocol import Instance
 from headrace.errors import HeadraceError
+from headrace.session.compute import Compute
 from headrace.session.mapped import Mapped
 from headrace.session.packing import Packing
 from headrace.session.readout import Timing
@@ -25,22 +23,21 @@ _turns = count(1)  # 0 is a lane that has had none
 _turn_of = attrgetter("turn")
 
 
-class Lane:
+class Lane(Compute):
     """An engine instance on a stream of its own, and its graph and buffers if it has been captured."""
 
     def __init__(self, instance: Instance) -> None:
+        super().__init__(instance.stream)
         self.instance: Instance | None = instance
-        self.stream = self.on = instance.stream
+        self.on = instance.stream
         self.last: Event | None = None
         """After the latest request, which ran on the stream `on`. None until that request is wholly queued."""
         self.caller: Stream | None = None
         """The caller's stream that picked this lane last. Its requests follow each other, so they need no other."""
         self.lock = threading.Lock()
-        self.graph: Graph | None = None
         self.mapped: Mapped | None = None
         self.buffers: list[Lease] = []
         self.inputs = self.outputs = self.nbytes = self.turn = 0
-        self.binding: Callable[[], None] | None = None
         self.working_memory = private_span()
 
     def move_to(self, stream: Stream) -> None:
@@ -49,26 +46,10 @@ class Lane:
             stream.wait(self.last or self.on.record())
         self.on, self.last = stream, None
 
-    def launch(self, stream: Stream) -> None:
-        """One run from the inputs' buffer to the outputs': the graph, or until there is one the engine's call."""
-        if watch.observers:
-            inputs, outputs = (Span(buffer.address, buffer.block.size) for buffer in self.buffers)
-            work = Work("engine run" if self.graph is None else "replay", [inputs], [outputs, self.working_memory])
-            with declare.on_stream(stream, work):
-                self._call_engine(stream) if self.graph is None else self.graph.launch(stream)
-        elif self.graph is not None:
-            self.graph.launch(stream)
-        else:
-            self._call_engine(stream)
-
-    def _call_engine(self, stream: Stream) -> None:
-        assert self.binding is not None and stream is self.stream
-        self.binding()
-
     def unmap(self) -> None:
         mapped, self.mapped = self.mapped, None
         if mapped is not None:
-            mapped.close()
+            mapped.unbind()  # results that are yet to be collected keep its block
 
     def retire(self) -> None:
         """Wait for the request in flight, then free everything. A request that has picked this lane picks again."""
@@ -82,10 +63,8 @@ class Lane:
             if watch.observers:
                 watch.touch(Work("retirement of a lane", writes=[self.working_memory]))
             self.unmap()
-            graph, self.graph = self.graph, None
-            if graph is not None:
-                graph.close()
-            self.buffers, self.binding = [], None
+            self.unbind()
+            self.buffers = []
             del instance
             self.stream.device.sweep()
 

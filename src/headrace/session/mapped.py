@@ -6,6 +6,7 @@ graph, which is why pipelines, device tensors and callers' streams know nothing 
 
 import weakref
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,42 +14,45 @@ import numpy as np
 from headrace.check.observer import Work
 from headrace.check.spans import Span
 from headrace.check.watch import watch
-from headrace.device import declare
-from headrace.device.graph import Graph
 from headrace.device.memory import is_unused
 from headrace.device.pool import Lease, Pools
 from headrace.device.stream import Event, Stream
 from headrace.device.tensor import Tensor
+from headrace.session.compute import Compute
 from headrace.session.futures import Results
 from headrace.session.packing import Packing
 from headrace.session.readout import Flight, Readout
 from headrace.shapes.layout import ALIGNMENT, Layout, Place
+from headrace.shapes.padding import corner
 from headrace.shapes.specs import Array
 
+_corner = lru_cache(1024)(corner)
 
-class Mapped:
-    def __init__(self, packing: Packing, outputs: Mapping[str, Place], pools: Pools, working_memory: Span) -> None:
-        self._packing, self._places, self._working_memory = packing, outputs, working_memory
+
+class Mapped(Compute):
+    def __init__(
+        self, packing: Packing, outputs: Mapping[str, Place], pools: Pools, stream: Stream, working_memory: Span
+    ) -> None:
+        self._packing, self._places = packing, outputs
         self._start = -(-packing.size // ALIGNMENT) * ALIGNMENT
         size = Layout([place.shape for place in outputs.values()], [place.dtype for place in outputs.values()]).size
         self.block: Lease = pools.pinned.take(self._start + size)
-        self.read, self.written = Span(self.block.address, packing.size), Span(self.block.address + self._start, size)
+        written = Span(self.block.address + self._start, size)
+        super().__init__(stream, [Span(self.block.address, packing.size)], [written, working_memory])
         view = self.block.view(self._start + size)
         self.outputs: dict[str, Array] = {
             name: np.ndarray(place.shape, place.dtype, view, self._start + place.offset)
             for name, place in outputs.items()
         }
-        self.graph: Graph | None = None
-        self.binding: Callable[[], None] | None = None
         self._reader: Callable[[], Flight | None] = lambda: None
 
-    def tensors(self, stream: Stream) -> tuple[list[Tensor], dict[str, Tensor]]:
+    def tensors(self) -> tuple[list[Tensor], dict[str, Tensor]]:
         """The inputs and outputs, for an engine to bind. A GPU reaches pinned memory at the host's address."""
         outputs = {
-            name: Tensor(stream.device, self.block, place.shape, place.dtype, self._start + place.offset)
+            name: Tensor(self.stream.device, self.block, place.shape, place.dtype, self._start + place.offset)
             for name, place in self._places.items()
         }
-        return self._packing.tensors(self.block, stream), outputs
+        return self._packing.tensors(self.block, self.stream), outputs
 
     def is_free(self) -> bool:
         return self._reader() is None and is_unused(self.block.uses, self.block.pool.device)
@@ -57,33 +61,14 @@ class Mapped:
         self._packing.gather(values, self.block.address, self._packing.size, None)
 
     def launch(self, stream: Stream) -> None:
-        """The graph, or until there is one the engine's call."""
         self.block.uses[stream] = None
-        if watch.observers:
-            name = "engine run" if self.graph is None else "replay"
-            with declare.on_stream(stream, Work(name, [self.read], [self.written, self._working_memory])):
-                self._queue(stream)
-        else:
-            self._queue(stream)
-
-    def _queue(self, stream: Stream) -> None:
-        if self.graph is not None:
-            self.graph.launch(stream)
-        else:
-            assert self.binding is not None
-            self.binding()
+        Compute.launch(self, stream)
 
     def depart(self, readout: Readout, stream: Stream, pools: Pools) -> Flight:
         self.block.uses[stream] = done = Event(stream.device, stream)
         flight = _MappedFlight(readout, done, {}, [], [], pools)
-        flight.views, flight.span, self._reader = self.outputs, self.written, weakref.ref(flight)
+        flight.views, flight.span, self._reader = self.outputs, self.writes[0], weakref.ref(flight)
         return flight
-
-    def close(self) -> None:
-        """Its last launch must be done. Results that are yet to be collected keep the block."""
-        graph, self.graph, self.binding = self.graph, None, None
-        if graph is not None:
-            graph.close()
 
 
 class _MappedFlight(Flight):
@@ -97,5 +82,5 @@ class _MappedFlight(Flight):
         results = {}
         for name, place, shape in self._readout.on_host:
             view = self.views[name]
-            results[name] = (view if shape == place.shape else view[tuple(map(slice, shape))]).copy()
+            results[name] = (view if shape == place.shape else view[_corner(shape)]).copy()
         return results

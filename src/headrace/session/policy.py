@@ -1,5 +1,6 @@
 """Which axes are padded, to what sizes, and with what."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,9 @@ from headrace.shapes.axes import Axis
 from headrace.shapes.buckets import SizeRule, bucket_for
 from headrace.shapes.padding import Fill
 from headrace.shapes.specs import Shape, Spec, format_names
+
+_TRIES = 3
+log = logging.getLogger("headrace")
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,18 @@ class Candidate:
         sizes = {shapes[index][axis] for index, axis in self.members}
         return sizes.pop() if len(sizes) == 1 else None
 
+    def decide(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+        if self.named and not verdict.pads:
+            fix = " lossy=True pads it all the same." if "no mask" in verdict.reason else ""
+            log.warning("%s is not padded and runs at exact sizes: %s.%s", self.label, verdict.reason, fix)
+
+    def note_failure(self, error: Exception) -> None:
+        """The request that its experiment ran on may have been a bad one, so others are tried."""
+        self.trials += 1
+        if self.trials >= _TRIES:
+            self.decide(Verdict(False, f"its experiment could not run ({error})"))
+
 
 @dataclass
 class Padded:
@@ -73,18 +89,22 @@ class Policy:
                     continue
                 if study is not None:
                     axis = study(axis, sizes, {member for c in self.candidates for member in c.axis.inputs})
-                self.candidates.append(self._candidate(repr(key), axis, sizes, named=True))
+                self.candidates.append(self._candidate(axis, key, sizes))
         if options.auto and traits.axes and traits.opaque is None:
-            axis = next((axis for axis in traits.axes if axis.obstacle is None), traits.axes[0])
-            self.candidates.append(candidate := self._candidate(self.label(axis), axis, None, named=False))
-            if axis.obstacle is not None:
-                candidate.verdict = Verdict(False, axis.obstacle)
+            self.candidates.append(candidate := self.rows() or self._candidate(traits.axes[0]))
+            if candidate.axis.obstacle is not None:
+                candidate.verdict = Verdict(False, candidate.axis.obstacle)
         if unknown := [name for name in options.pad if name not in self._index]:
             raise InputError(f"pad names {unknown[0]!r}; the inputs are {format_names(list(self._index))}")
         self.fills = [self._fill(spec, options.pad.get(spec.name, 0)) for spec in self.specs]
 
-    def _candidate(self, label: str, axis: Axis, sizes: tuple[int, ...] | None, named: bool) -> Candidate:
-        return Candidate(label, axis, tuple((self._index[name], at) for name, at in axis.inputs), sizes, named)
+    def _candidate(self, axis: Axis, key: str | None = None, sizes: tuple[int, ...] | None = None) -> Candidate:
+        members = tuple((self._index[name], at) for name, at in axis.inputs)
+        return Candidate(self.label(axis) if key is None else repr(key), axis, members, sizes, named=key is not None)
+
+    def rows(self) -> Candidate | None:
+        """The first axis whose rows are independent, whether or not it is padded."""
+        return next((self._candidate(axis) for axis in self._traits.axes if axis.obstacle is None), None)
 
     def _dim(self, member: tuple[str, int]) -> object:
         return (self.specs[self._index[member[0]]].dims or ())[member[1]]

@@ -8,17 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.device.pool import Pools
 from headrace.engines.protocol import Engine
 from headrace.errors import HeadraceError
-from headrace.session import routes
+from headrace.session.build import Build
 from headrace.session.builder import Steps
 from headrace.session.catalog import Catalog
 from headrace.session.evidence import crop
-from headrace.session.futures import Results
-from headrace.session.intake import Intake, Want
-from headrace.session.lanes import Bucket, Lane
-from headrace.session.plan import Plan
+from headrace.session.intake import Intake
+from headrace.session.lanes import Lane
 from headrace.session.policy import Policy
 from headrace.session.promoter import Promoter
 from headrace.session.roster import MOST_BUCKETS
@@ -37,15 +34,11 @@ class Foreseen(NamedTuple):
 
 
 class Prebuilder:
-    def __init__(
-        self, engine: Engine, intake: Intake, policy: Policy, catalog: Catalog, promoter: Promoter, pools: Pools
-    ) -> None:
+    def __init__(self, engine: Engine, intake: Intake, policy: Policy, catalog: Catalog, promoter: Promoter) -> None:
         self._engine, self._intake, self._policy, self._catalog = engine, intake, policy, catalog
-        self._promoter, self._pools = promoter, pools
+        self._promoter, self._outputs = promoter, engine.traits.output_names
         self._queue: deque[Foreseen] = deque()
         self._turns = threading.Semaphore(_AT_ONCE)
-        names = tuple(dict.fromkeys(spec.name for spec in engine.traits.outputs))
-        self._want = Want(names, names, ())
         self.built = 0
 
     def expect(self, samples: Sequence[tuple[Shape, ...]]) -> None:
@@ -71,7 +64,7 @@ class Prebuilder:
 
     def _build(self, foreseen: Foreseen) -> Steps:
         bucket = self._catalog.exact(foreseen.shapes, 0).bucket
-        make_up, vet = partial(self._sample, foreseen.shapes), partial(self._vet, foreseen, bucket)
+        make_up, vet = partial(self._sample, foreseen.shapes), partial(self._vet, foreseen)
         if not bucket.lanes and (yield from self._promoter.prebuild(bucket, foreseen.lanes, make_up, vet)):
             self.built += 1
             self._catalog.forget_plans()
@@ -86,12 +79,11 @@ class Prebuilder:
             raise HeadraceError("it has no values")
         sample = self._made_up(shapes, is_second=False)
         if any(map(is_exact, sample)):  # an index out of range is an error on the CPU, and can be fatal on a GPU
-            rows = next((axis.inputs for axis in traits.axes if axis.obstacle is None), ())
-            members = [(self._intake.names.index(name), at) for name, at in rows]
-            self._engine.run_on_cpu(self._feed(crop(sample, members, 1)), self._want.names)
+            members = rows.members if (rows := self._policy.rows()) else ()
+            self._engine.run_on_cpu(self._feed(crop(sample, members, 1)), self._outputs)
             if not traits.opaque:  # with two rows, since the first may have no zero
                 second = crop(self._made_up(shapes, is_second=True), members, 2)
-                self._engine.run_on_cpu(self._feed(second), self._want.names)
+                self._engine.run_on_cpu(self._feed(second), self._outputs)
         return sample
 
     def _made_up(self, shapes: tuple[Shape, ...], is_second: bool) -> list[Array]:
@@ -113,21 +105,20 @@ class Prebuilder:
     def _feed(self, arrays: Sequence[Array]) -> dict[str, Array]:
         return {name: np.require(array, None, "C") for name, array in zip(self._intake.names, arrays, strict=True)}
 
-    def _vet(self, foreseen: Foreseen, bucket: Bucket, lane: Lane, expected: Results) -> None:
+    def _vet(self, foreseen: Foreseen, build: Build, lane: Lane) -> None:
         """A build's own check shows nothing if the made-up values do not reach the results."""
+        expected = build.expected
         if foreseen.outputs and foreseen.outputs != {name: array.shape for name, array in expected.items()}:
             raise HeadraceError("made-up values give its outputs other shapes than requests did")
         if lane.graph is None:
             return
-        second, plan = self._made_up(foreseen.shapes, is_second=True), Plan(foreseen.shapes, 0, bucket)
-        flight = routes.replay(lane, plan, second, (), self._want, None, False, self._pools)
-        assert flight is not None
-        replayed = flight.finish()
+        second = self._made_up(foreseen.shapes, is_second=True)
+        replayed = build.replay(lane, second)
         is_blind = all(agree(replayed[name], array) for name, array in expected.items())
         if is_blind or any(np.isnan(array).any() for array in expected.values()):
             raise HeadraceError("made-up values do not show whether its graph is right")
         if any(map(is_exact, second)) and not self._engine.traits.opaque:  # the build had no other integers to try
-            plain = self._engine.run(self._feed(second), self._want.names)
-            for name, array in zip(self._want.names, plain, strict=True):
+            plain = self._engine.run(self._feed(second), self._outputs)
+            for name, array in zip(self._outputs, plain, strict=True):
                 if not agree(replayed[name], array, OTHER_KERNELS):
                     raise HeadraceError(f"its graph gave another result for {name!r}")

@@ -2,27 +2,25 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable, Generator
 from typing import Any
 
 from headrace.device.pool import Pools
-from headrace.device.tensor import Tensor
-from headrace.engines.protocol import Engine, Opaque
+from headrace.engines.protocol import Engine
 from headrace.errors import CaptureError, CaptureInterruptedError, HeadraceError
 from headrace.session.budget import Budget
 from headrace.session.build import Build
 from headrace.session.builder import Steps, builder
 from headrace.session.catalog import Catalog
 from headrace.session.evidence import Experiment
-from headrace.session.futures import Results
 from headrace.session.lanes import Bucket, Lane
+from headrace.session.lookout import start_lookout
 from headrace.session.options import Options
 from headrace.session.packing import Packing
 from headrace.session.plan import Plan
-from headrace.session.policy import Candidate, Policy, Verdict
+from headrace.session.policy import Candidate, Policy
 from headrace.session.roster import Roster
-from headrace.session.routes import on_host
+from headrace.session.routes import on_host, snapshot
 from headrace.shapes.padding import pad
 from headrace.shapes.specs import Array
 
@@ -31,10 +29,8 @@ CROWDED = 8
 _MOST_PENDING = 4
 _TRIES = 3
 _SHORT_SECONDS = 1e-3
-_LOOK_SECONDS = 0.1
-_RESTS_PER_LOOK = 500
-Vet = Callable[[Lane, Results], None]
-"""Raises if a new lane, whose eager run gave these results, must not serve."""
+Vet = Callable[[Build, Lane], None]
+"""Raises if a new lane must not serve."""
 log = logging.getLogger("headrace")
 
 
@@ -70,14 +66,6 @@ class Promoter:
             self._catalog.forget_plans()
             self.add_job(self._retire_all())
 
-    def _keep_looking(self, opaque: Opaque) -> None:
-        """A replay runs none of the model's Python, so it cannot notice that the user has changed the model."""
-        while self.obstacle is None and not self.closed:
-            started = time.thread_time()
-            opaque.notice_changes()
-            self.heed()
-            time.sleep(max(_LOOK_SECONDS, _RESTS_PER_LOOK * (time.thread_time() - started)))
-
     def _retire_all(self) -> Steps:
         for bucket in list(self.built):
             self._roster.retire(bucket)
@@ -109,19 +97,13 @@ class Promoter:
             if candidate.verdict is not None:  # from the cache, meanwhile
                 return
             arrays = [on_host(value) for value in sample]
-            candidate.verdict = Experiment(self._engine, self._policy, self._options, candidate, arrays).judge()
-        except HeadraceError as error:  # the request may have been a bad one
-            candidate.trials += 1
-            if candidate.trials >= _TRIES:
-                candidate.verdict = Verdict(False, f"its experiment could not run ({error})")
+            candidate.decide(Experiment(self._engine, self._policy, self._options, candidate, arrays).judge())
+        except HeadraceError as error:
+            candidate.note_failure(error)
         finally:
             self.heed()
             self._catalog.forget_plans()
             candidate.testing = False
-        if candidate.named and candidate.verdict and not candidate.verdict.pads:
-            reason = candidate.verdict.reason
-            fix = " lossy=True pads it all the same." if "no mask" in reason else ""
-            log.warning("%s is not padded and runs at exact sizes: %s.%s", candidate.label, reason, fix)
         if candidate.verdict and candidate.verdict.pads:
             self._tell()
         yield None
@@ -138,10 +120,9 @@ class Promoter:
         """After a crowded moment. Short graphs leave most of a GPU idle; long ones only need their copies hidden."""
         bucket.crowding = 0
         most = 4 if not bucket.device_seconds else 8 if bucket.device_seconds < _SHORT_SECONDS else 3
-        traits, options = self._engine.traits, self._options
-        if bucket.shapes is None and (self.by_shape or traits.is_random or traits.opaque):
+        if bucket.shapes is None and (self.by_shape or self._engine.traits.may_keep_state):
             return
-        if len(bucket.lanes) < (options.lanes or most) and not self.only_in_warmup:
+        if len(bucket.lanes) < (self._options.lanes or most) and not self.only_in_warmup:
             fits = bucket.lane_bytes <= self._budget.room_for_lanes()
             if fits and bucket.requests >= bucket.due and not self.pending:
                 self.promote(bucket, values)
@@ -196,7 +177,7 @@ class Promoter:
                 break
             try:
                 if vet is not None:
-                    vet(lane, build.expected)
+                    vet(build, lane)
             except BaseException:
                 lane.retire()
                 raise
@@ -229,7 +210,7 @@ class Promoter:
 
     def _publish(self, bucket: Bucket, lane: Lane, packing: Packing, build: Build) -> bool:
         if not self._has_lane and (opaque := self._engine.traits.opaque):
-            threading.Thread(target=self._keep_looking, args=[opaque], name="headrace-lookout", daemon=True).start()
+            start_lookout(opaque, self.heed, lambda: self.obstacle is None and not self.closed)
         self._has_lane, bucket.lane_bytes = True, lane.nbytes
         bucket.output_shapes = shapes = {name: array.shape for name, array in build.expected.items()}
         if bucket.shapes is not None and (name := self._policy.misfit(bucket.shapes, shapes)):
@@ -291,8 +272,3 @@ class Promoter:
         self.pending, self.on_learning = 0, []
         for bucket in [*self.built, self.any_shape]:
             self._roster.retire(bucket)
-
-
-def snapshot(values: list[Any]) -> list[Any]:
-    """The caller may overwrite its arrays as soon as we return. A tensor is read later, once."""
-    return [value if isinstance(value, Tensor) else value.copy() for value in values]

@@ -55,10 +55,10 @@ def _model_lines(router: Router) -> Iterator[str]:
             yield f"{candidate.label} is padded to {sizes}: {verdict.reason}."
         else:
             yield f"{candidate.label} is not padded: {verdict.reason}."
-    if router.counts.cpu_runs:
-        seconds = router.cold.new_shape_seconds
+    if router.cpu.runs:
+        seconds = router.cpu.new_shape_seconds
         cost = "may make the engine plan again" if seconds is None else f"took {seconds * 1e3:,.0f} ms"
-        yield f"{_count(router.counts.cpu_runs, 'cold request')} ran on the CPU: a new shape on the device {cost}."
+        yield f"{_count(router.cpu.runs, 'cold request')} ran on the CPU: a new shape on the device {cost}."
 
 
 def _route(router: Router, bucket: Bucket) -> str:

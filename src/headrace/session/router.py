@@ -1,14 +1,11 @@
 """The route of each request."""
 
-from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any, NoReturn
-
-import numpy as np
+from typing import Any
 
 from headrace.device.device import PINNED_LIMIT, Device
 from headrace.device.pool import Pools
@@ -16,28 +13,27 @@ from headrace.device.staging import inspect
 from headrace.device.stream import Stream, no_capture
 from headrace.device.tensor import Tensor
 from headrace.engines import open_engine
-from headrace.errors import ClosedError, DeviceError, EngineError, HeadraceError
+from headrace.errors import ClosedError, DeviceError, EngineError
 from headrace.session import routes
 from headrace.session.budget import Budget
-from headrace.session.builder import Steps
 from headrace.session.catalog import Catalog
-from headrace.session.cold import ColdChoice
-from headrace.session.futures import Chore, Pending, Results
+from headrace.session.cold import CpuRoute
+from headrace.session.futures import Chore, Pending
 from headrace.session.intake import Intake, Want
 from headrace.session.lanes import Bucket
 from headrace.session.options import Options
 from headrace.session.packing import Packing
-from headrace.session.plain import call_engine, done_now, own_copy
-from headrace.session.plan import Plan, Split
+from headrace.session.pieces import in_pieces
+from headrace.session.plain import Plain
+from headrace.session.plan import Plan
 from headrace.session.policy import Policy
 from headrace.session.prebuild import Prebuilder
-from headrace.session.promoter import CROWDED, Promoter, snapshot
+from headrace.session.promoter import CROWDED, Promoter
 from headrace.session.readout import Flight
 from headrace.session.stopwatch import Mark, Stopwatch
 from headrace.session.survey import Survey
 
 _AGING_MASK = 4096 - 1
-_PIECES_AHEAD = 4
 _NO_GAIN = "on the CPU there are no copies or launches to save"
 
 
@@ -47,8 +43,6 @@ class Counts:
     replays: int = 0
     eager_runs: int = 0
     cold_runs: int = 0
-    plain_runs: int = 0
-    cpu_runs: int = 0
     padded: int = 0
 
 
@@ -77,14 +71,14 @@ class Router:
         self.intake = Intake(traits, device, self.budget.largest_request, self.budget.name)
         self.catalog = Catalog(self.policy, pads_at_any_cost=is_host or traits.replans or not options.auto)
         self.promoter = Promoter(self.engine, options, self.policy, self.catalog, self.budget, building)
-        self.prebuilder = Prebuilder(self.engine, self.intake, self.policy, self.catalog, self.promoter, building)
+        self.prebuilder = Prebuilder(self.engine, self.intake, self.policy, self.catalog, self.promoter)
         self.notes: list[str] = []
         """For `explain`, on the plan and the cache."""
         self.ends: list[Callable[[], object]] = []
         if self.is_direct:
             self.promoter.obstacle = _NO_GAIN
-        has_cpu = not (is_host or traits.is_random or traits.opaque)
-        self.cold = ColdChoice(options.cold == "auto" and has_cpu, traits.replans, traits.builds_each_shape)
+        self.cpu = CpuRoute(self.engine, self.promoter, options.cold == "auto" and not is_host)
+        self.plain = Plain(self.engine, self.intake, self.pools, self.is_direct)
         self.plain_reason = traits.plain_reason or (_NO_GAIN if self.is_direct else None)
         self.stopwatch = Stopwatch(device)
         self.overridden: str | None = None
@@ -94,7 +88,7 @@ class Router:
         """Host inputs have been read on return, unless the caller `waits`, which means that it finishes at once."""
         if (seen := inspect(feed, self._names, self._dtypes)) is not None:
             key, values = seen
-            plan = self.catalog.plans.get(key) or self.plan(key, values)
+            plan = self.catalog.plans.get(key) or self._plan(key, values)
             self.counts.requests += 1
             return self._route(plan, values, (), want, given, waits)
         on_device: Sequence[int]
@@ -105,7 +99,7 @@ class Router:
             converted, producers = self.intake.convert(feed, given)
             if self.needs_plain(converted):
                 self.counts.requests += 1
-                return self._plain(converted, want, given, waits)
+                return self.plain.start(converted, want, given, waits)
             values = [converted[name] for name in self._names]
             on_device = [index for index, value in enumerate(values) if isinstance(value, Tensor)]
         plan = self.plan_for(values)
@@ -123,9 +117,9 @@ class Router:
 
     def plan_for(self, values: list[Any]) -> Plan:
         key = tuple([value.shape for value in values])
-        return self.catalog.plans.get(key) or self.plan(key, values)
+        return self.catalog.plans.get(key) or self._plan(key, values)
 
-    def plan(self, key: Hashable, values: list[Any]) -> Plan:
+    def _plan(self, key: Hashable, values: list[Any]) -> Plan:
         shapes = tuple(value.shape for value in values)
         nbytes = self.intake.check(self.intake.required, shapes)
         pads = self.plain_reason is None and self.promoter.by_shape
@@ -178,14 +172,14 @@ class Router:
         host_to_host = not on_device and not want.device and given is None
         if self.traits.plain_reason is not None or (self.is_direct and host_to_host):
             self._note(plan.bucket)
-            return self._plain(dict(zip(self._names, values, strict=True)), want, given, waits)
+            return self.plain.start(dict(zip(self._names, values, strict=True)), want, given, waits)
         deferred = not waits and not on_device and given is None
-        if deferred and (plan.split or not self.traits.opaque):  # workers would lose the order of requests
-            copies = snapshot(values)
+        if deferred and (plan.split or not self.traits.needs_order):
+            copies = routes.snapshot(values)
             return Chore(lambda: self._route(plan, copies, (), want, None, True).finish(), plan.nbytes)
         if (split := plan.split) is not None:
             if host_to_host:
-                return Chore(lambda: self._in_pieces(split, values, want), plan.nbytes)
+                return Chore(partial(in_pieces, split, values, want, self._start_piece), plan.nbytes)
             return self._route(self.catalog.exact(plan.shapes, plan.nbytes), values, on_device, want, given, waits)
         bucket, promoter = plan.bucket, self.promoter
         self._note(bucket)
@@ -196,13 +190,13 @@ class Router:
                 pending = self._eagerly(bucket, partial(routes.eager, lane, bucket.packing, plan.cuts, *request))
             if pending is not None:
                 self.counts.padded += plan.padded
-            elif host_to_host and self.cold.prefers_cpu(plan):
-                pending = self._on_cpu(plan, values, want)
+            elif host_to_host and self.cpu.is_sooner(plan):
+                pending = self.cpu.run(plan, dict(zip(self._names, values, strict=True)), want)
             if pending is None:
                 bucket = promoter.any_shape
                 pending = self._at_exact_shape(plan, values, on_device, want, given, waits)
         except EngineError as error:
-            blame = partial(self._raise, dict(zip(self._names, values, strict=True)), error)
+            blame = partial(self.plain.blame, dict(zip(self._names, values, strict=True)), error)
             return Chore(blame, 0) if deferred else blame()
         finally:
             promoter.heed()
@@ -237,83 +231,12 @@ class Router:
                 routes.eager, lane, packing, {}, values, on_device, want, given, waits, self.pools, self.traits
             )
             if (flight := run() if self.promoter.by_shape else self._eagerly(plan.bucket, run)) is not None:
-                self.cold.ran_on_device(plan, perf_counter() - started)
+                self.cpu.ran_on_device(plan, perf_counter() - started)
                 return flight
         raise ClosedError("the session is closed")
 
-    def _on_cpu(self, plan: Plan, values: list[Any], want: Want) -> Chore | None:
-        feed, started = dict(zip(self._names, values, strict=True)), perf_counter()
-        try:
-            results = call_engine(self.engine.run_on_cpu, feed, want)
-        except EngineError:
-            self.cold.allowed = self.counts.cpu_runs > 0  # otherwise the model, not the request, is likely at fault
-            return None
-        self.cold.ran_on_cpu(plan, perf_counter() - started)
-        self.counts.cpu_runs += 1
-        if self.cold.wants_probe(plan) and not self.promoter.pending and self.options.graphs != "warmup":
-            self.cold.probing = True
-            self.promoter.add_job(self._probe(plan, {name: array.copy() for name, array in feed.items()}, want))
-        return Chore(lambda: results, 0)
-
-    def _probe(self, plan: Plan, feed: Mapping[str, Any], want: Want) -> Steps:
-        try:
-            started = perf_counter()
-            self.engine.run(feed, want.names)
-            self.cold.ran_on_device(plan, perf_counter() - started)
-        except HeadraceError:
-            self.cold.allowed = False  # the device's own error should reach the caller
-        finally:
-            self.cold.probing = False
-        yield None
-
-    def _in_pieces(self, split: Split, values: list[Any], want: Want) -> Results:
-        flying: deque[Pending] = deque()
-        pieces = []
-        for start in range(0, split.size, split.piece):
-            piece = split.cut(values, start)
-            flying.append(self._route(self.plan_for(piece), piece, (), want, None, True))
-            if len(flying) > _PIECES_AHEAD:
-                pieces.append(flying.popleft().finish())
-        pieces += [pending.finish() for pending in flying]
-        return {
-            name: np.concatenate([piece[name] for piece in pieces], split.outputs[name])
-            if name in split.outputs
-            else pieces[0][name]
-            for name in want.names
-        }
-
-    def _plain(self, feed: dict[str, Any], want: Want, given: Stream | None, waits: bool) -> Chore:
-        self.counts.plain_runs += 1
-        if not waits or not self.is_direct or Tensor in map(type, feed.values()):
-            feed = {name: own_copy(value, waits) for name, value in feed.items()}
-
-        def run() -> Results:
-            results = self.run_plain(feed, want)
-            for name in want.device:
-                results[name] = tensor = self.device.upload(results[name], given)
-                if given is None and tensor.ready is not None:
-                    self.pools.wait(tensor.ready)
-            return results
-
-        if self.traits.opaque and not waits and given is None:
-            return done_now(run)
-        if given is None:
-            return Chore(run, 0 if waits else sum(getattr(value, "nbytes", 0) for value in feed.values()))
-        results = run()  # the uploads must be on the caller's stream before what it queues next
-        return Chore(lambda: results, 0)
-
-    def run_plain(self, feed: Mapping[str, Any], want: Want) -> Results:
-        try:
-            return call_engine(self.engine.run, feed, want)
-        except EngineError as error:
-            self._raise(feed, error)
-
-    def _raise(self, feed: Mapping[str, Any], error: EngineError) -> NoReturn:
-        """The inputs are blamed if their sizes disagree."""
-        shapes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray | Tensor)}
-        if (disagreement := self.intake.disagreement(shapes)) is not None:
-            raise disagreement from error
-        raise error
+    def _start_piece(self, piece: list[Any], want: Want) -> Pending:
+        return self._route(self.plan_for(piece), piece, (), want, None, True)
 
     def close(self) -> None:
         self.promoter.close()

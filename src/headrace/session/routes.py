@@ -1,6 +1,6 @@
 """The two ways to run a request on a lane. Each returns None if the lane was retired meanwhile."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headrace.check.observer import Work
@@ -11,7 +11,7 @@ from headrace.device.pool import Pools
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.engines.protocol import Traits
-from headrace.session.intake import Want
+from headrace.session.intake import Intake, Want
 from headrace.session.lanes import Lane
 from headrace.session.mapped import Mapped
 from headrace.session.packing import Packing
@@ -130,3 +130,12 @@ def engine_inputs(traits: Traits, tensors: list[Tensor], values: list[Any]) -> d
 
 def on_host(value: Any) -> Any:
     return value.numpy() if isinstance(value, Tensor) else value
+
+
+def host_feed(intake: Intake, feed: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: on_host(value) for name, value in intake.convert(feed, None)[0].items()}
+
+
+def snapshot(values: list[Any]) -> list[Any]:
+    """The caller may overwrite its arrays as soon as we return. A tensor is read later, once."""
+    return [value if isinstance(value, Tensor) else value.copy() for value in values]

@@ -169,6 +169,8 @@ def _stats(router: Router) -> dict[str, int]:
     promoter = router.promoter
     return {
         **asdict(router.counts),
+        "plain_runs": router.plain.runs,
+        "cpu_runs": router.cpu.runs,
         "builds": promoter.builds,
         "building": promoter.pending,
         "buckets": len(promoter.built),

@@ -24,7 +24,7 @@ _LARGEST_TRIAL = 1 << 30
 class Survey:
     def __init__(self, engine: Engine, sample: Arrays) -> None:
         assert engine.traits.opaque is not None
-        self._sample, self._names = sample, [spec.name for spec in engine.traits.outputs]
+        self._sample, self._names = sample, engine.traits.output_names
         self._on_cpu, self._on_device = engine.run_on_cpu, engine.traits.opaque.rehearse
         self._declared = {spec.name: spec.dims or () for spec in engine.traits.inputs}
         self._has_cpu: bool | None = None

@@ -7,7 +7,7 @@ from headrace.session.builder import builder
 from headrace.session.intake import Want
 from headrace.session.plan import Plan
 from headrace.session.router import Router
-from headrace.session.routes import on_host
+from headrace.session.routes import host_feed
 
 _TRIES = 3
 
@@ -22,9 +22,9 @@ def warm_up(router: Router, feeds: Iterable[Mapping[str, Any]], want: Want) -> N
         opaque.notice_changes()
         promoter.heed()
     for feed in feeds:
-        converted = {name: on_host(value) for name, value in router.intake.convert(feed, None)[0].items()}
+        converted = host_feed(router.intake, feed)
         if router.needs_plain(converted):
-            router.run_plain(converted, want)
+            router.plain.run(converted, want)
         else:
             samples.append([converted[name] for name in router.intake.names])
             if opaque and opaque.obstacle is None:
@@ -49,8 +49,8 @@ def warm_up(router: Router, feeds: Iterable[Mapping[str, Any]], want: Want) -> N
                 wait_for_builder()
         if plan.bucket.lanes:
             _allocate(router, router.plan_for(values), want)
-        elif not router.traits.is_random and not opaque:
-            router.run_plain(dict(zip(router.intake.names, values, strict=True)), want)
+        elif not router.traits.may_keep_state:
+            router.plain.run(dict(zip(router.intake.names, values, strict=True)), want)
     router.prebuilder.start(in_warmup=True)
     wait_for_builder()
     for bucket in [bucket for bucket in list(promoter.built) if not bucket.uses]:  # those built ahead

@@ -18,7 +18,7 @@ from headrace.session.merge.launcher import Launcher
 from headrace.session.merge.limits import Limits
 from headrace.session.merge.permit import Permit, Rows
 from headrace.session.router import Router
-from headrace.session.routes import on_host
+from headrace.session.routes import host_feed
 from headrace.session.warmup import warm_up
 from headrace.shapes.padding import resize
 from headrace.shapes.specs import Array, Shape
@@ -107,7 +107,7 @@ class Merger:
         """Once the feeds' own shapes are built: decide whether to merge, and build the sizes that they merge to."""
         router = self._router
         for feed in feeds:
-            arrays = {name: on_host(value) for name, value in router.intake.convert(feed, None)[0].items()}
+            arrays = host_feed(router.intake, feed)
             if self._permit.reason or (seen := inspect(arrays, self._names, self._dtypes)) is None:
                 continue
             self._permit.ask(seen[1], now=True)

@@ -6,8 +6,8 @@ from headrace.errors import HeadraceError
 from headrace.session.builder import Steps
 from headrace.session.evidence import Experiment
 from headrace.session.policy import Candidate, Verdict
-from headrace.session.promoter import snapshot
 from headrace.session.router import Router
+from headrace.session.routes import snapshot
 
 _LARGEST_SURVEYED = 16
 """Of an opaque model's axis that was named without sizes."""
@@ -39,7 +39,6 @@ class Permit:
     def _choose(self) -> Candidate | None:
         traits, policy = self._router.traits, self._router.policy
         known = [candidate for candidate in policy.candidates if candidate.axis.obstacle is None]
-        axis = known[0].axis if known else next((axis for axis in traits.axes if axis.obstacle is None), None)
         if traits.plain_reason is not None:
             self.reason = traits.plain_reason
         elif traits.is_random:
@@ -49,15 +48,11 @@ class Permit:
         elif traits.opaque and not known:
             found = [f"{candidate.label}: {candidate.axis.obstacle}" for candidate in policy.candidates]
             self.reason = found[0] if found else "the model's structure cannot be read; name its batch axis in buckets"
-        elif axis is None:
+        elif not known and policy.rows() is None:
             found = [f"{policy.label(axis)}: {axis.obstacle}" for axis in traits.axes]
             self.reason = found[0] if found else "the model has no dynamic axis"
-        elif known:
-            return known[0]
         else:
-            index = {spec.name: number for number, spec in enumerate(policy.specs)}
-            members = tuple((index[name], at) for name, at in axis.inputs)
-            return Candidate(policy.label(axis), axis, members, None, named=False)
+            return known[0] if known else policy.rows()
         return None
 
     def has_lapsed(self) -> bool:
