@@ -58,6 +58,34 @@ def test_requests_avoid_a_device_that_is_behind_and_idle_devices_take_turns(sess
     assert all(is_right(session.run(filled(n)), n) for n in range(4)) and requests(session) == [3, 7]
 
 
+@pytest.mark.parametrize("merge", [False, {"largest_batch": 2}])
+@pytest.mark.parametrize("rows", [1, 5], ids=["warm", "cold"])
+@pytest.mark.parametrize("call", ["run", "submit"])
+def test_requests_leave_a_lost_device_with_one_warning_and_return_if_it_answers(call, rows, merge, caplog):
+    def lost(name):
+        raise hr.DeviceError("it fell off the bus")
+
+    def fails(number):
+        feed = filled(number, rows)
+        try:
+            assert is_right(session.run(feed) if call == "run" else session.submit(feed).result(), number)
+        except hr.DeviceError:
+            return True
+        return False
+
+    devices = cpu_devices(2, "threads")
+    with open_session(add_one(), devices, merge=merge, lanes=1, buckets=None) as session:
+        session.warmup(filled(0, 1))
+        stream = devices[0].stream()
+        devices[0].driver.before_call = lost
+        assert [fails(number) for number in range(8)] == [True] + [False] * 7
+        with pytest.raises(hr.DeviceError, match="off the bus"):
+            session.run(filled(1), stream=stream)
+        assert caplog.messages == ["cpu has failed, so requests go to the other devices: it fell off the bus"]
+        devices[0].driver.before_call, before = None, requests(session)[0]
+        assert not any(map(fails, range(4))) and requests(session)[0] > before
+
+
 def test_a_request_goes_where_its_tensors_or_its_stream_are(session):
     for device in [*session.devices[1:] * 2, *session.devices[:1] * 2]:
         tensor = device.upload(filled(1)["x"])
@@ -70,11 +98,12 @@ def test_a_request_goes_where_its_tensors_or_its_stream_are(session):
             session.run(filled(1), stream=stream)
 
 
-def test_a_bad_request_leaves_no_load_behind(session):
+def test_a_bad_request_leaves_no_load_behind(session, caplog):
     for feed in ({"z": 1}, [1], {"x": floats(3)}):
         with pytest.raises(hr.InputError):
             session.run(feed)
     assert all(is_right(session.run(filled(n)), n) for n in range(4)) and requests(session) == [2, 2]
+    assert not caplog.messages
 
 
 def test_a_result_that_is_dropped_is_not_kept_for_counting_the_load():

@@ -1,12 +1,14 @@
 """One model on several devices: where each request goes."""
 
+import concurrent.futures
+import logging
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
-from typing import Any, cast
-from weakref import WeakSet, proxy
+from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -15,11 +17,12 @@ from headrace.device.stream import Event, Stream
 from headrace.device.tensor import Tensor
 from headrace.engines.protocol import Traits
 from headrace.errors import DeviceError, InputError
-from headrace.session.futures import Chore, Future, Pending, Promise, Results
+from headrace.session.futures import Chore, Pending, Promise, Results
 from headrace.session.intake import Want
 from headrace.session.runner import Streams
 
 Start = Callable[[Any, Want, Stream | None, bool], Pending]
+log = logging.getLogger("headrace")
 
 
 def choose_devices(device: Any) -> list[Device]:
@@ -34,7 +37,7 @@ def choose_devices(device: Any) -> list[Device]:
 
 
 def check_copyable(traits: Traits) -> None:
-    if traits.opaque or traits.is_random:
+    if traits.may_keep_state:
         what = "is a PyTorch model, which may keep state" if traits.opaque else "draws random numbers"
         raise InputError(
             f"device= names several devices, but the model {what}, so that its copies would not act as one; "
@@ -67,19 +70,47 @@ class _Work:
 class _Post:
     def __init__(self, device: Device, start: Start) -> None:
         self.device, self.start, self.streams = device, start, Streams(device)
-        self.ends: deque[Event | Future] = deque()
-        """A future is held weakly, since it holds its results."""
+        self.ends: deque[Event] = deque()
         self.work: WeakSet[_Work] = WeakSet()
+        self.suspect = self._warned = False
 
-    def load(self) -> int:
-        """Requests end nearly in order, so only the oldest are asked."""
+    def load(self) -> float:
+        """Requests end nearly in order, so only the oldest are asked. On a lost device they end at once."""
         ends = self.ends
         while ends:
-            with suppress(DeviceError, ReferenceError):  # either way it has ended
+            try:
                 if not ends[0].done():
                     break
+            except DeviceError:
+                self.suspect = True
             ends.popleft()
-        return len(ends) + len(self.work)
+        return math.inf if self.suspect and self._is_lost() else len(ends) + len(self.work)
+
+    def _is_lost(self) -> bool:
+        """A failed request does not tell, but after a fatal error the device refuses every call."""
+        self.suspect = False
+        try:
+            self.device.stream().record().done()
+        except DeviceError as error:
+            if not self._warned:
+                log.warning("%s has failed, so requests go to the other devices: %s", self.device.name, str(error))
+            self.suspect = self._warned = True
+            return True
+        return False
+
+    def finish(self, pending: Pending, work: _Work) -> Results:
+        try:
+            return pending.finish()
+        except Exception:
+            self.suspect = True
+            raise
+        finally:
+            self.work.discard(work)
+
+    def note_end(self, work: _Work, future: concurrent.futures.Future[Results]) -> None:
+        if not future.cancelled() and future.exception() is not None:
+            self.suspect = True
+        self.work.discard(work)
 
 
 class Spread:
@@ -99,12 +130,16 @@ class Spread:
         try:
             pending = post.start(feed, want, given, waits)
         except BaseException:
+            post.suspect = True
             post.work.discard(work)
             raise
-        if (end := cast(Future, proxy(pending.future)) if type(pending) is Promise else pending.done) is None:
-            return Chore(partial(_finish, pending, post, work), pending.nbytes)
-        post.ends.append(end)
-        post.work.discard(work)
+        if type(pending) is Promise:  # the base's method calls back on the thread that completes the future
+            concurrent.futures.Future.add_done_callback(pending.future, partial(post.note_end, work))
+        elif (end := pending.done) is None:
+            return Chore(partial(post.finish, pending, work), pending.nbytes)
+        else:
+            post.ends.append(end)
+            post.work.discard(work)
         return pending
 
     def _home(self, feed: Any) -> _Post | None:
@@ -136,10 +171,3 @@ class Spread:
         with self._choosing:
             for post in self._posts:
                 post.ends.clear()
-
-
-def _finish(pending: Pending, post: _Post, work: _Work) -> Results:
-    try:
-        return pending.finish()
-    finally:
-        post.work.discard(work)
