@@ -111,6 +111,33 @@ def test_the_collector_may_close_a_session_inside_any_driver_call_of_its_build()
     assert nth > 30
 
 
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("built", [False, True])
+def test_a_signal_handler_may_close_a_session_inside_any_driver_call_of_a_request(built, request):
+    previous = signal.signal(signal.SIGUSR1, lambda *_: session.close())
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, previous))
+    for nth in itertools.count(1):
+        device, countdown = open_device("late"), itertools.count(1 - nth)
+        session = open_session(add_one(), device, buckets=None)
+        session.warmup(*[filled(0)] * built)
+
+        def interrupt(_, countdown=countdown):
+            if threading.current_thread() is threading.main_thread() and not next(countdown):
+                signal.raise_signal(signal.SIGUSR1)
+
+        device.driver.before_call = interrupt
+        with suppress(hr.ClosedError):  # if it had no lane yet
+            assert is_right(session.run(filled(1)), 1)
+        device.driver.before_call = None
+        if next(countdown) <= 0:
+            break
+        with pytest.raises(hr.ClosedError):
+            session.run(filled(1))
+        wait_until_nothing_is_held(device)
+    signal.raise_signal(signal.SIGUSR1)  # outside any call of ours, it has ended on return
+    assert nth > 4 and not session.stats()["device_bytes"]
+
+
 def test_ctrl_c_during_a_collection_is_not_swallowed():
     body = """
         import _thread, gc

@@ -4,12 +4,15 @@ import atexit
 import gc
 import logging
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
+from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 from headrace.device.device import FORKED
@@ -17,6 +20,9 @@ from headrace.device.device import FORKED
 _SERVANTS = ("headrace-builder", "headrace-merger", "headrace-waiter", "headrace-worker")
 """Threads that an ending waits for."""
 _CLOSED = "the session is closed"
+_LAYERS = ("check", "device", "drivers", "engines", "pipeline", "session")
+_HOLDERS = (*(f"headrace.{layer}." for layer in _LAYERS), "concurrent.futures._base")
+"""Modules whose code may hold a lock or a request that an ending waits for."""
 
 
 class Ending:
@@ -34,10 +40,12 @@ class Ending:
         self.reason = _CLOSED
         if _collector.is_on_this_thread() or thread.name.startswith(_SERVANTS):
             self.later()  # some `__del__` has called us, from anywhere at all
-        elif thread is threading.main_thread():
-            self._finish_aside()
-        else:
+        elif thread is not threading.main_thread():
             self.finish()
+        elif _is_inside_a_call(sys._getframe(1)):
+            self.later()  # as from a signal handler: the call that it interrupted cannot go on until we return
+        else:
+            self._finish_aside()
 
     def later(self) -> None:
         if self._steps:
@@ -67,6 +75,12 @@ class Ending:
         except RuntimeError:  # the interpreter is exiting
             finish()
         done.result()
+
+
+def _is_inside_a_call(frame: FrameType) -> bool:
+    """`close` itself is in the runner, whose own code holds nothing."""
+    modules = {str(outer.f_globals.get("__name__")) for outer, _ in walk_stack(frame)} - {"headrace.session.runner"}
+    return any(module.startswith(_HOLDERS) for module in modules)
 
 
 def end_later(end: Callable[[], None]) -> None:

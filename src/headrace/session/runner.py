@@ -100,7 +100,10 @@ class Runner(ABC, Generic[Wanted]):
         return self._dispatcher.map(start, feeds)
 
     def close(self) -> None:
-        """Wait for the requests in flight, and give back all memory. Results stay valid."""
+        """Wait for the requests in flight, and give back all memory. Results stay valid.
+
+        In a signal handler that has interrupted a call of ours, it returns at once and ends in the background.
+        """
         self._ending()
 
     def __enter__(self) -> Self:
