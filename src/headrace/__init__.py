@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from headrace.check import check, trace  # not on first use: loading the package `check` would take the name
 from headrace.errors import (
     BusyError,
     CaptureError,
@@ -18,6 +17,8 @@ from headrace.errors import (
 )
 
 if TYPE_CHECKING:
+    from headrace.check.checker import check
+    from headrace.check.timeline import trace
     from headrace.device.device import Device, copy
     from headrace.device.scratch import Scratch
     from headrace.device.stream import Event, Stream
@@ -72,15 +73,19 @@ _HOMES = {
     "Session": "session.session",
     "Stream": "device.stream",
     "Tensor": "device.tensor",
+    "check": "check.checker",
     "copy": "device.device",
     "devices": "drivers",
     "install": "dropin.swap",
+    "trace": "check.timeline",
     "tune": "tune.tuner",
     "uninstall": "dropin.swap",
 }
 
-# Loading a package sets its name here, but only once. So the empty package `tune` is loaded now, and gives it up.
+# Loading a package sets its name here, but only once. So these two, which load nothing, do it now and give it up.
+import_module("headrace.check")
 import_module("headrace.tune")
+globals().pop("check", None)
 globals().pop("tune", None)
 
 

@@ -255,6 +255,33 @@ for stream in streams:
 """
 
 
+NAMES = """
+import sys
+{}
+import headrace as hr, headrace.check.timer
+from headrace import check, trace
+from headrace.check import check as inner_check, trace as inner_trace
+assert check is hr.check is inner_check and trace is hr.trace is inner_trace
+with check() as checker:
+    assert checker.races == []
+"""
+
+
+@pytest.mark.parametrize("setting", ["0", "1"])
+@pytest.mark.parametrize(
+    "first", ["from headrace import check", "import headrace.check.watch", "import headrace.check"]
+)
+def test_the_names_are_the_functions_in_any_order_of_imports(first, setting):
+    done = run_python(NAMES.format(first), setting)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_importing_headrace_loads_no_checker():
+    loaded = run_python("import sys, headrace; print(*sys.modules)", "0").stdout.split()
+    ours = {name for name in loaded if name.startswith(("headrace.", "numpy"))}
+    assert ours == {"headrace.check", "headrace.errors", "headrace.tune"}
+
+
 def test_the_variable_checks_a_whole_process_and_off_leaves_the_bare_driver():
     on, off = run_python(RACY, "1"), run_python(RACY, "0")
     assert on.returncode == 1 and "HEADRACE_CHECK found a race" in on.stderr and "RaceError" in on.stderr
