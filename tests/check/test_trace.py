@@ -3,6 +3,7 @@ import os
 import runpy
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
@@ -59,6 +60,28 @@ def test_times_are_the_devices_and_not_the_calls(device, path, monkeypatch, reba
             delay(stream, 0.04)
     starts = [event["ts"] for event in slices(path, "device") if event["name"] == "fill"]
     assert len(starts) == 3 and all(second - first > 20_000 for first, second in pairwise(starts))
+
+
+@pytest.mark.parametrize(("lag", "most"), [(0, 10_000), (10, 10_000), (0, 51)], ids=["usual", "clock", "cut"])
+def test_the_rules_of_perfettos_importer(device, path, monkeypatch, lag, most):
+    """A GPU marks the start of work on an idle stream before the call begins, as a clock that lags does here."""
+    monkeypatch.setattr(timer, "perf_counter", lambda: timeline.perf_counter() - lag)
+    monkeypatch.setattr(timeline, "MOST_SLICES", most)
+    with hr.trace(path), ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda value: device.upload([value]).numpy(), range(40)))
+    events = json.loads(path.read_text())["traceEvents"]
+    process_of = {event["tid"]: event["pid"] for event in events if event["name"] == "thread_name"}
+    assert process_of.keys().isdisjoint(process_of.values()) and slices(path, "device")
+    open_ends, arrows = {tid: [] for tid in process_of}, set()
+    for event in sorted((e for e in events if e["ph"] == "X"), key=lambda e: (e["ts"], -e["dur"])):
+        start, length, ends = round(event["ts"] * 1e3), round(event["dur"] * 1e3), open_ends[event["tid"]]
+        ends[:] = [end for end in ends if end > start]
+        assert start >= 0 and length >= 0 and process_of[event["tid"]] == event["pid"]
+        assert all(start + length <= end for end in ends), "slices on a track nest or are apart"
+        ends.append(start + length)
+        if "bind_id" in event:
+            assert (event["bind_id"] in arrows) == ("flow_in" in event), "an arrow starts once, and before it ends"
+            arrows.add(event["bind_id"])
 
 
 def test_no_event_is_recorded_into_a_capture(device, path):

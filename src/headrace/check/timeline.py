@@ -22,6 +22,8 @@ from headrace.errors import DeviceError, HeadraceError, InputError
 from headrace.writing import check_target, whole_file
 
 MOST_SLICES = 200_000
+_FIRST_TID = 1000
+"""Perfetto takes a thread whose id is a pid for that process's main thread."""
 
 
 class _Slice(NamedTuple):
@@ -88,30 +90,26 @@ class Timeline(Observer):
             with suppress(DeviceError):
                 timer.close(wait)
 
+    def _ns(self, moment: float) -> int:
+        return round((moment - self._began) * 1e9)
+
     def document(self) -> dict[str, Any]:
         slices, events = list(self._slices), []
         processes: dict[Ledger | None, int] = {None: 1}
         rows: dict[tuple[int, tuple[int, str]], int] = {}
         ends: dict[int, int] = {}
+        calls = {each.link: self._ns(each.start) for each in slices if each.link and each.device is None}
         for device, row, name, nbytes, link, start, seconds in slices:
             pid = processes.setdefault(device, len(processes) + 1)
-            tid = rows.setdefault(
-                (pid, row), len(rows) + 1000
-            )  # Perfetto takes an id equal to a pid for its main thread
-            event: dict[str, Any] = {
-                "ph": "X",
-                "name": name,
-                "cat": "device" if device else "host",
-                "pid": pid,
-                "tid": tid,
-            }
-            began, length = round((start - self._began) * 1e9), round(max(0, seconds) * 1e9)
-            if device:  # Perfetto drops a slice that rounding makes overlap the last
-                began = max(began, ends.get(tid, began))
+            tid = rows.setdefault((pid, row), len(rows) + _FIRST_TID)
+            began, length = self._ns(start), round(max(0, seconds) * 1e9)
+            if device:  # Perfetto drops a slice that starts below 0 or overlaps the last, and an arrow that points back
+                began = max(began, ends.get(tid, 0), calls.get(link, 0) + 2)
                 ends[tid] = began + length + 2
-            event |= {"ts": began / 1e3, "dur": length / 1e3}
+            event: dict[str, Any] = {"ph": "X", "name": name, "cat": "device" if device else "host"}
+            event |= {"pid": pid, "tid": tid, "ts": began / 1e3, "dur": length / 1e3}
             event |= {"args": {"bytes": nbytes}} if nbytes else {}
-            event |= {"bind_id": hex(link), "flow_in" if device else "flow_out": True} if link else {}
+            event |= {"bind_id": hex(link), "flow_in" if device else "flow_out": True} if link in calls else {}
             events.append(event)
         names = [_name("process", pid, 0, device.name if device else "host") for device, pid in processes.items()]
         names += [_name("thread", pid, tid, name) for (pid, (_, name)), tid in rows.items()]
