@@ -1,6 +1,8 @@
 """With real workers."""
 
 import json
+import os
+import select
 import signal
 import subprocess
 import sys
@@ -63,6 +65,29 @@ def test_a_crash_or_a_hang_drops_only_its_candidate_and_the_plan_serves(monkeypa
     assert len(list((tmp_path / "plans").iterdir())) == 1
     with hr.Session(GEMM, "cpu", plan=plan, cache_dir=False) as session:
         assert_same(session.run(FEED), plain(GEMM)(FEED))
+
+
+HANGS = """
+import sys, pathlib
+from headrace.tune.worker import Worker
+
+class Job:
+    def __reduce__(self):  # it starts a compiler of sorts, and then never lets go of the GIL
+        return exec, ((
+            "import ctypes, subprocess; held = open(fifo, 'w');"
+            "subprocess.Popen('echo hung; sleep 20', shell=True, stdout=held); ctypes.PyDLL(None).sleep(20)"
+        ), {"fifo": sys.argv[1] + "/fifo"})
+
+Worker(Job(), pathlib.Path(sys.argv[1]), 60)
+"""
+
+
+def test_a_hung_worker_and_its_children_end_with_a_tuner_that_is_killed(tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    with subprocess.Popen([sys.executable, "-c", HANGS, tmp_path]) as process, (tmp_path / "fifo").open() as fifo:
+        assert fifo.readline() == "hung\n"
+        process.kill()
+        assert select.select([fifo], [], [], 10)[0] and fifo.read() == ""  # it ends once nobody has it open
 
 
 def test_a_script_needs_no_main_guard_and_the_name_is_the_function(tmp_path):

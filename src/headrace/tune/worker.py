@@ -19,6 +19,8 @@ from headrace.tune.bench import Bench, Job, Outcome
 from headrace.tune.space import Facts, Keywords
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from headrace.tune.worker import serve; serve(int(sys.argv[1]))"
+_GUARD = 'read line; kill -s KILL -- "-$0"'
+"""Its input ends when the tuner does, however that ends. A thread in the worker could not run if the GIL were stuck."""
 
 
 class UnsendableError(Exception):
@@ -48,6 +50,8 @@ class Worker:
                 env=os.environ | {"TMPDIR": str(folder)},
                 start_new_session=True,  # Ctrl-C is for the tuner, and a compiler's processes end with the worker
             )
+        guard = ["/bin/sh", "-c", _GUARD, str(self._process.pid)]
+        self._guard = subprocess.Popen(guard, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
         self.facts: Facts = self._ask(message, timeout)
 
     def attempt(self, keywords: Keywords, tolerance: float | None, seconds: float, timeout: float) -> Outcome:
@@ -81,6 +85,8 @@ class Worker:
         if self._process.returncode is None:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.communicate()
+        self._guard.kill()
+        self._guard.communicate()
         self._connection.close()
 
 
