@@ -14,6 +14,9 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: run test check gpu
 
 run: $(READY)
+ifeq ($(EXTRA),rocm)
+	@echo "These benchmarks cannot use an AMD GPU, so this measures the CPU. For the GPU, run: $(BIN)/headrace bench MODEL.onnx"
+endif
 	$(BIN)/python -m benchmarks latency --only ranker
 
 # GPU tests that run side by side would disturb each other's memory counts.

@@ -98,6 +98,12 @@ def test_a_git_url_without_a_compiler(source, git_url, tmp_path):
     assert not is_native and "C compiler" in logged
 
 
+@pytest.mark.parametrize("extra", ["cpu", "cuda", "rocm"])
+def test_make_run_says_when_it_leaves_the_gpu_out(extra, tmp_path):
+    commands = run("make", "--dry-run", "run", f"EXTRA={extra}", f"VENV={tmp_path}", cwd=ROOT, MAKEFLAGS="").stdout
+    assert ("measures the CPU" in commands) == (extra == "rocm")
+
+
 def test_importing_loads_no_engine_and_no_gpu_library():
     code = "import sys, headrace; headrace.Device('cpu').upload(1); print(*sys.modules)"
     loaded = {name.partition(".")[0] for name in run(sys.executable, "-c", code).stdout.split()}

@@ -20,7 +20,7 @@ from headrace.cli.plot import check_plot, write_plot
 from headrace.cli.terminal import printable, show, table, working
 from headrace.device.device import PINNED_LIMIT
 from headrace.device.pool import Pools
-from headrace.engines import open_engine
+from headrace.engines import engine_for, open_engine
 from headrace.engines.protocol import Engine
 from headrace.errors import HeadraceError, InputError
 from headrace.session.session import Session
@@ -32,7 +32,8 @@ Runner = Callable[[Feed], Mapping[str, Any]]
 
 MOST_SECONDS = 3600
 _TRACED_CALLS = 10
-_LABELS = {"onnxruntime": "ONNX Runtime", "headrace": "Headrace", "floor": "Floor"}
+_ENGINES = {"onnxruntime": "ONNX Runtime", "migraphx": "MIGraphX", "torch": "PyTorch"}
+_LABELS = {**_ENGINES, "headrace": "Headrace", "floor": "Floor"}
 _ROUTES = {"replays": "replay", "eager_runs": "eager", "cold_runs": "cold", "plain_runs": "plain"}
 _ROUNDING, _COARSE_ROUNDING = 1e-4, 1e-2
 """The coarse one is for 16-bit results, and for GPUs, which multiply in TF32."""
@@ -53,7 +54,7 @@ def bench(
     timeline: flags.Trace = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Time plain ONNX Runtime, Headrace and the floor.
+    """Time the plain engine, Headrace and the floor.
 
     Results are compared first, and the exit code is 1 if they disagree. The floor is a pinned upload, the model's
     graph and a pinned download, with no work on the host.
@@ -82,19 +83,20 @@ def bench(
             session.warmup(feeds[0])
             route = _route(session, feeds[0])
             pools = stack.enter_context(closing(Pools(session.device, 1 << 62, PINNED_LIMIT)))
-            engine = open_engine("auto", source, session.device, pools, settings, instances=route == "replay")
+            kind = engine_for("auto", source, session.device, settings)
+            engine = open_engine(kind, source, session.device, pools, settings, instances=route == "replay")
             plain = _plain_runner(stack.enter_context(closing(engine)))
             coarse = not session.device.driver.is_host
-            contenders: dict[str, Callable[[Feed], object]] = {"onnxruntime": plain, "headrace": session.run}
+            contenders: dict[str, Callable[[Feed], object]] = {kind: plain, "headrace": session.run}
             differs_by = None
             if not engine.traits.is_random:
-                differs_by = _compare("Headrace", session.run, plain, feeds, tolerance, coarse)
+                differs_by = _compare(f"Headrace and {_LABELS[kind]}", session.run, plain, feeds, tolerance, coarse)
             no_floor = _why_no_floor(route, engine, graphs, session)
             if no_floor is None:
                 floor = stack.enter_context(closing(Floor(session.device.stream(), feeds[0], plain(feeds[0]))))
                 try:
                     floor.capture(engine, feeds[0])
-                    _compare("its graph", floor.run, plain, feeds, tolerance, coarse)
+                    _compare(f"its graph and {_LABELS[kind]}", floor.run, plain, feeds, tolerance, coarse)
                     contenders["floor"] = floor.launch
                 except HeadraceError as error:
                     no_floor = str(error)
@@ -113,12 +115,15 @@ def bench(
         "inputs": describe(feeds[0]),
         "route": route,
         "difference": differs_by,
-        **{name: asdict(timings[name]) if name in timings else None for name in _LABELS},
+        "engine": kind,
+        "plain": asdict(timings[kind]),
+        "onnxruntime": asdict(timings[kind]),  # the earlier name of "plain", which scripts may read
+        **{name: asdict(timings[name]) if name in timings else None for name in ("headrace", "floor")},
         "no_floor": no_floor,
-        "speedup": timings["onnxruntime"].median_us / timings["headrace"].median_us,
+        "speedup": timings[kind].median_us / timings["headrace"].median_us,
         "explain": explanation,
     }
-    show(data, f"{model} {where}\n\n{_in_words(timings, route, differs_by, no_floor)}", as_json)
+    show(data, f"{model} {where}\n\n{_in_words(timings, kind, route, differs_by, no_floor)}", as_json)
 
 
 def _trace(path: Path, contenders: Mapping[str, Callable[[Feed], object]], feed: Feed) -> None:
@@ -163,7 +168,7 @@ def _compare(
         actual, expected = as_arrays(run(feed)), as_arrays(plain(feed))
         for name in {**expected, **actual}:
             got, wanted = actual.get(name), expected.get(name)
-            disagrees = f"{who} and ONNX Runtime disagree on output {name!r}"
+            disagrees = f"{who} disagree on output {name!r}"
             if got is None or wanted is None or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
                 raise HeadraceError(f"{disagrees}, in its shape or type")
             rounding = _COARSE_ROUNDING if coarse or wanted.itemsize <= 2 else _ROUNDING
@@ -175,10 +180,12 @@ def _compare(
     return largest
 
 
-def _in_words(timings: Mapping[str, Timing], route: str, differs_by: float | None, no_floor: str | None) -> str:
+def _in_words(
+    timings: Mapping[str, Timing], kind: str, route: str, differs_by: float | None, no_floor: str | None
+) -> str:
     rows = [("", "median µs", "p99 µs", "calls", "speed-up")]
     for name, timing in timings.items():
-        speedup = timings["onnxruntime"].median_us / timing.median_us
+        speedup = timings[kind].median_us / timing.median_us
         figures = f"{timing.median_us:,.1f}", f"{timing.p99_us:,.1f}", f"{timing.calls:,}", f"{speedup:.2f}x"
         rows.append((_LABELS[name], *figures))
     lines = [table(rows, right=range(1, 5)), ""]

@@ -39,7 +39,7 @@ Buckets = Annotated[
 ]
 EngineOptions = Annotated[
     list[str] | None,
-    Option("--option", metavar="KEY=VALUE", help="An option of ONNX Runtime, such as use_tf32=0. Repeatable."),
+    Option("--option", metavar="KEY=VALUE", help="An option of the engine, such as use_tf32=0. Repeatable."),
 ]
 
 

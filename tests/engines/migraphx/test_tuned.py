@@ -1,7 +1,9 @@
-"""What the tuner does with MIGraphX."""
+"""What the tuner and `headrace bench` do with MIGraphX."""
 
+import json
 from contextlib import closing
 
+from headrace.cli import main
 from headrace.tune.bench import Bench, Job
 from tests.engines.migraphx.cases import DENSE, rows
 from tests.models import assert_same, plain
@@ -19,3 +21,14 @@ def test_a_candidate_is_guarded_and_timed(fake, device):
     with closing(Bench(Job(DENSE, device, [rows(4)], "latency", given))) as bench:
         outcome = bench.attempt(given | {"staging": "mapped"}, None, 0)
     assert (bench.facts.engine, outcome.fault) == ("MigraphxEngine", None)
+
+
+def test_bench_names_the_engine_that_it_timed(fake, tmp_path, capsys):
+    (path := tmp_path / "model.onnx").write_bytes(DENSE)
+    command = ["bench", str(path), "--device", "cpu", "--option", "target=ref", "--seconds", "0.01"]
+    assert main(command) == 0
+    text = capsys.readouterr().out
+    assert "\nMIGraphX " in text and "ONNX Runtime" not in text
+    assert main([*command, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["engine"] == "migraphx" and report["plain"] == report["onnxruntime"]
