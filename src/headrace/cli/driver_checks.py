@@ -27,22 +27,18 @@ def _expect(actual: Array, expected: Array, what: str) -> None:
         raise DeviceError(f"{what} left {wrong} of {actual.size} bytes wrong")
 
 
-def _read(tensor: Tensor, stream: Stream) -> Array:
-    return tensor.device.download(tensor, stream)
-
-
 def copies(device: Device) -> str:
     driver, stream = device.driver, device.stream()
     for size in (3, 70_000, _SIZE):
         values = _noise(size)
         source = device.upload(values, stream)
         target = device.upload(source, stream)
-        _expect(_read(target, stream), values, "a copy to, within and from the device")
+        _expect(device.download(target, stream), values, "a copy to, within and from the device")
     driver.fill(target.address, b"\1\2\3\4", _SIZE // 4, stream.handle)
     driver.copy_rows(target.address + 3, _SIDE, source.address, _SIDE, 13, _SIDE, stream.handle)
     expected = np.tile(np.arange(1, 5, dtype=np.uint8), (_SIDE, _SIDE // 4))
     expected[:, 3:16] = values.reshape(_SIDE, _SIDE)[:, :13]
-    _expect(_read(target, stream), expected.ravel(), "a fill and a copy of rows")
+    _expect(device.download(target, stream), expected.ravel(), "a fill and a copy of rows")
     return "to, within and from the device; fills and rows"
 
 
@@ -80,11 +76,11 @@ def graphs(device: Device) -> str:
         with suppress(DeviceError):
             DriverGraph(stream.synchronize, stream).close()  # meant to fail
         graph = DriverGraph(lambda: device.driver.copy(target.address, source.address, _SIZE, stream.handle), stream)
-    _expect(_read(target, stream), ~values, "a capture, which should run nothing,")
+    _expect(device.download(target, stream), ~values, "a capture, which should run nothing,")
     for values in (_noise(), _noise()):
         copy(source, values, stream=stream)
         graph.launch(stream)
-        _expect(_read(target, stream), values, "a replay")
+        _expect(device.download(target, stream), values, "a replay")
     graph.close()
     return "captured and replayed, after a failed capture on the same stream"
 

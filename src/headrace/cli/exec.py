@@ -60,10 +60,8 @@ def execute(
         tracing = ExitStack()
         tracing.enter_context(headrace.trace(timeline))
         atexit.register(_write_trace, tracing)
-    if as_json:
-        atexit.register(_print_json, _take_stdout(), os.getpid())
-    elif summary:
-        atexit.register(_print_summary, os.getpid())
+    if as_json or summary:
+        atexit.register(_print_summary, _take_stdout() if as_json else None, os.getpid())
     if is_module:
         return partial(_as_python, partial(_run_module, target), ["-m", *program[1:]], os.getcwd())
     if pkgutil.get_importer(target) is not None:  # a folder or a zip file
@@ -134,16 +132,13 @@ def _write_trace(tracing: ExitStack) -> None:
         complain(str(error))
 
 
-def _print_json(stdout: TextIO, process: int) -> None:
+def _print_summary(for_json: TextIO | None, process: int) -> None:
     from headrace.dropin import summaries
 
-    if os.getpid() == process:  # a forked child inherits the handler
-        print(json.dumps({"models": summaries()}, indent=2), file=stdout, flush=True)
-
-
-def _print_summary(process: int) -> None:
-    from headrace.dropin import summaries
-
-    if os.getpid() == process:
+    if os.getpid() != process:  # a forked child inherits the handler
+        return
+    if for_json is not None:
+        print(json.dumps({"models": summaries()}, indent=2), file=for_json, flush=True)
+    else:
         parts = [f"headrace: {model['model']}\n{model['explain']}" for model in summaries()]
         print(printable("\n\n".join(parts)) or "headrace: this process opened no model.", file=sys.stderr)

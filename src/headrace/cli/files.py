@@ -1,4 +1,4 @@
-"""Arrays in .npy and .npz files, and writing a file whole or not at all."""
+"""Arrays in .npy and .npz files."""
 
 import os
 from collections.abc import Mapping, Sequence

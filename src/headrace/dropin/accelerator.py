@@ -52,9 +52,7 @@ class Accelerator:
 
     def give_up(self, error: Exception) -> None:
         reason = str(error) if isinstance(error, HeadraceError) else repr(error)
-        self.step_aside(reason)
-        level = logging.INFO if isinstance(error, InputError) else logging.WARNING
-        log.log(level, "%s is left to ONNX Runtime: %s.", self.label, reason)
+        self.decline(reason, logging.INFO if isinstance(error, InputError) else logging.WARNING)
 
     def step_aside(self, reason: str) -> None:
         with self._lock:
