@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from headrace.device.graph import Graph
 from headrace.device.stream import Stream
@@ -84,6 +84,14 @@ class Instance(Protocol):
 
     def capture(self, run: Callable[[], None]) -> Graph:
         """Record a warm call from `bind`."""
+
+
+@runtime_checkable
+class Reusable(Protocol):
+    """An instance that can serve another shape once its graphs are gone."""
+
+    def vacate(self) -> None:
+        """Give back its working memory, and wait. The tensors that it was first bound to must still be there."""
 
 
 class Engine(Protocol):

@@ -26,16 +26,19 @@ class Budget:
         self.largest_request = self._room // 2 if limit else LARGEST_REQUEST
         self.name = f"memory_limit of {format_bytes(self.limit)}" if limit else "the default limit"
         self.pools = Pools(device, self._room // 4, min(PINNED_LIMIT, self._room // 4))
-        self.lane_bytes = 0
+        self.lane_bytes = self.spare_bytes = 0
 
     def room_for_lanes(self) -> int:
-        """Negative when some must go."""
+        """Negative when some must go. Spare instances give way, so they do not count."""
         pools = (self.pools.device, self.pools.pinned)
         return self._room - self.lane_bytes - sum(max(pool.held, pool.limit) for pool in pools)
 
+    def is_exceeded(self) -> bool:
+        return self.room_for_lanes() < self.spare_bytes
+
     def held(self) -> dict[str, int]:
         return {
-            "device_bytes": self.weight_bytes + self.lane_bytes + self.pools.device.held,
+            "device_bytes": self.weight_bytes + self.lane_bytes + self.spare_bytes + self.pools.device.held,
             "pinned_bytes": self.pools.pinned.held + self._building.pinned.held,
         }
 

@@ -22,6 +22,7 @@ from headrace.session.mapped import Mapped
 from headrace.session.options import Options
 from headrace.session.packing import Packing
 from headrace.session.plan import Plan
+from headrace.session.spares import Spare, Spares
 from headrace.shapes.compare import OTHER_KERNELS, agree, is_exact, variant
 from headrace.shapes.layout import Layout
 from headrace.shapes.specs import Array
@@ -49,13 +50,12 @@ class Build:
         self._nbytes = 0
         self.expected: Results = {}
 
-    def steps(self, *, captures: bool, is_first: bool) -> Generator[bool | None, None, Lane]:
+    def steps(self, spares: Spares, *, captures: bool, is_first: bool) -> Generator[bool | None, None, Lane]:
         """The first of a session is also compared with the engine's plain result."""
         self._engine.share_weights()
         plain = self._run_plain() if is_first else None
         yield None
-        with self._measuring():
-            lane = Lane(self._engine.instance(self._device.stream()))
+        lane = self._new_lane(spares.take())
         try:
             yield None
             with self._measuring():
@@ -71,6 +71,12 @@ class Build:
             raise
         lane.nbytes = max(self._nbytes, sum(buffer.block.size for buffer in lane.buffers))
         lane.nbytes += lane.mapped.block.block.size if lane.mapped else 0
+        return lane
+
+    def _new_lane(self, spare: Spare | None) -> Lane:
+        with self._measuring():
+            lane = Lane(spare.instance if spare else self._engine.instance(self._device.stream()))
+        lane.instance_bytes = self._nbytes = spare.nbytes if spare else self._nbytes
         return lane
 
     @contextmanager

@@ -10,12 +10,13 @@ from headrace.check.spans import private_span
 from headrace.check.watch import watch
 from headrace.device.pool import Lease
 from headrace.device.stream import Event, Stream, no_capture
-from headrace.engines.protocol import Instance
+from headrace.engines.protocol import Instance, Reusable
 from headrace.errors import HeadraceError
 from headrace.session.compute import Compute
 from headrace.session.mapped import Mapped
 from headrace.session.packing import Packing
 from headrace.session.readout import Timing
+from headrace.session.spares import Spare, Spares
 from headrace.shapes.layout import Place
 from headrace.shapes.specs import Shape
 
@@ -37,7 +38,7 @@ class Lane(Compute):
         self.lock = threading.Lock()
         self.mapped: Mapped | None = None
         self.buffers: list[Lease] = []
-        self.inputs = self.outputs = self.nbytes = self.turn = 0
+        self.inputs = self.outputs = self.nbytes = self.instance_bytes = self.turn = 0
         self.working_memory = private_span()
 
     def move_to(self, stream: Stream) -> None:
@@ -51,7 +52,7 @@ class Lane(Compute):
         if mapped is not None:
             mapped.unbind()  # results that are yet to be collected keep its block
 
-    def retire(self) -> None:
+    def retire(self, spares: Spares | None = None) -> None:
         """Wait for the request in flight, then free everything. A request that has picked this lane picks again."""
         with self.lock:
             instance, self.instance = self.instance, None
@@ -64,6 +65,10 @@ class Lane(Compute):
                 watch.touch(Work("retirement of a lane", writes=[self.working_memory]))
             self.unmap()
             self.unbind()
+            if spares is not None and self.buffers and isinstance(instance, Reusable):
+                with suppress(HeadraceError):
+                    instance.vacate()
+                    spares.keep(Spare(instance, self.instance_bytes))
             self.buffers = []
             del instance
             self.stream.device.sweep()

@@ -171,7 +171,7 @@ class Promoter:
             captures = self.obstacle is None and bucket.shapes is not None
             if not captures and self._engine.traits.opaque:
                 break
-            lane = yield from build.steps(captures=captures, is_first=not self._has_lane)
+            lane = yield from build.steps(self._roster.spares, captures=captures, is_first=not self._has_lane)
             if self.obstacle is not None and captures:  # it was found meanwhile
                 lane.retire()
                 break
@@ -239,7 +239,7 @@ class Promoter:
             self._trim()
             yield None
 
-        if self.built and not self._shrinking and self._budget.room_for_lanes() < 0:
+        if self.built and not self._shrinking and self._budget.is_exceeded():
             self._shrinking = True
             self.add_job(shrink())
 
@@ -272,3 +272,4 @@ class Promoter:
         self.pending, self.on_learning = 0, []
         for bucket in [*self.built, self.any_shape]:
             self._roster.retire(bucket)
+        self._roster.spares.trim(0)

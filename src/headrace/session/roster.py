@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from headrace.session.budget import Budget
 from headrace.session.lanes import Bucket, Lane
+from headrace.session.spares import Spares
 from headrace.shapes.specs import format_bytes
 
 MOST_BUCKETS = 64
@@ -14,7 +15,7 @@ _uses = attrgetter("uses")
 class Roster:
     def __init__(self, budget: Budget) -> None:
         self.built: set[Bucket] = set()
-        self._budget = budget
+        self._budget, self.spares = budget, Spares(budget)
 
     def admits(self, bucket: Bucket, pending: int) -> bool:
         """A newcomer must be clearly busier than what it displaces, or equal shapes would take turns forever."""
@@ -37,6 +38,7 @@ class Roster:
         is_new = not bucket.lanes
         if self._make_room(lane.nbytes, is_new, lambda other: is_new and other.uses < bucket.uses):
             self._budget.lane_bytes += lane.nbytes
+            self.spares.trim()
             return True
         lane.retire()
         bucket.reason, bucket.due = self._no_room(lane.nbytes), 2 * bucket.requests + 8
@@ -45,6 +47,7 @@ class Roster:
 
     def shrink(self) -> None:
         self._make_room(0, False, lambda _: True)
+        self.spares.trim()
 
     def _make_room(self, size: int, for_a_bucket: bool, may_go: Callable[[Bucket], bool]) -> bool:
         victims, room = list[Bucket](), self._budget.room_for_lanes()
@@ -54,13 +57,13 @@ class Roster:
                 room += sum(lane.nbytes for lane in victim.lanes)
         fits = size <= room and len(self.built) - len(victims) + for_a_bucket <= MOST_BUCKETS
         for victim in victims if fits or not size else ():
-            self.retire(victim, "it was retired to make room")
+            self.retire(victim, "it was retired to make room", self.spares if for_a_bucket else None)
         return fits
 
-    def retire(self, bucket: Bucket, reason: str | None = None) -> None:
+    def retire(self, bucket: Bucket, reason: str | None = None, spares: Spares | None = None) -> None:
         lanes, bucket.lanes, bucket.reason = bucket.lanes, (), reason
         bucket.due = bucket.requests + 8
         self.built.discard(bucket)
         for lane in lanes:
-            lane.retire()
+            lane.retire(spares)
             self._budget.lane_bytes -= lane.nbytes

@@ -64,6 +64,7 @@ class OrtInstance:
         driver = stream.device.driver
         self._where = ("cpu", 0) if driver.is_host else (driver.kind, driver.index)
         self._runs = 0
+        self._first_binding: Any = None
         self._no_wait = ort.RunOptions()
         self._no_wait.add_run_config_entry("disable_synchronize_execution_providers", "1")
         self._no_wait.add_run_config_entry("gpu_graph_id", "-1")  # or its wrapper raises and catches on every run
@@ -99,6 +100,7 @@ class OrtInstance:
             binding = self._bind_inputs(inputs)
             for name, tensor in outputs.items():
                 binding.bind_output(name, *self._where, ELEMENT_TYPES[tensor.dtype], tensor.shape, tensor.address)
+        self._first_binding = self._first_binding or binding
 
         def run() -> None:
             with our_errors():
@@ -108,6 +110,15 @@ class OrtInstance:
 
     def capture(self, run: Callable[[], None]) -> Graph:
         return DriverGraph(run, self.stream)
+
+    def vacate(self) -> None:
+        """The engine shrinks its arena only at the end of a run."""
+        binding, self._first_binding = self._first_binding, None
+        driver, options = self.stream.device.driver, ort.RunOptions()
+        arena = "cpu:0" if driver.is_host else f"gpu:{driver.index}"
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
+        with our_errors():
+            driver.execute(lambda: self.session.run_with_iobinding(binding, options), self.stream.handle)
 
     def _bind_inputs(self, inputs: Mapping[str, Tensor | Array]) -> Any:
         binding = self.session.io_binding()
