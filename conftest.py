@@ -2,11 +2,13 @@
 
 import gc
 import os
+import signal
 
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before it is imported, or ONNX Runtime reports each process to its maker
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or NumPy starts a pool that spins, in every process
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
 
 LONG = (
     "tests/ray/test_cluster.py",
