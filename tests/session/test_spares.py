@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
+from headrace.engines.protocol import Reusable
 from headrace.session import roster
 from tests.models import DEPTHWISE, add_one, assert_same, counted, floats, open_session, plain
 from tests.watched import open_device
@@ -49,3 +50,13 @@ def test_a_spare_counts_against_the_limit_and_goes_when_it_does_not_fit(monkeypa
     assert session._router.budget.spare_bytes < session.stats()["device_bytes"] <= 24 << 20
     session.close()
     assert session.stats()["device_bytes"] == 0 and not device.driver.blocks
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_on_the_cpu_an_instance_that_can_be_reused_keeps_no_working_memory(fixed):
+    with open_session(add_one(), open_device("late"), options={"fixed_dimensions": fixed}) as session:
+        session.warmup({"x": floats(2, 4)})
+        (bucket,) = session._router.promoter.built
+        instance = bucket.lanes[0].instance
+        options = (instance._instance if fixed else instance).session.get_session_options()
+        assert (isinstance(instance, Reusable), options.enable_cpu_mem_arena) == (not fixed, fixed)

@@ -160,7 +160,10 @@ class OrtEngine:
         options.graph_optimization_level = min(most, options.graph_optimization_level, key=int)
         for name, size in sizes.items():
             options.add_free_dimension_override_by_name(name, size)
-        if not self._always_waits and not self._device.driver.is_host:
+        if self._device.driver.is_host:
+            # That arena never gives back its first megabyte, which would fill as the instance serves other shapes.
+            options.enable_cpu_mem_arena &= self._settings.fixed_dimensions
+        elif not self._always_waits:
             options.enable_mem_pattern = False  # it would allocate the working memory a second time
             options.intra_op_num_threads = 1  # nothing runs on the CPU, so it needs no thread pool
         for name, value in (self._weights or {}).items():

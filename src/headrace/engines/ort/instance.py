@@ -114,9 +114,10 @@ class OrtInstance:
     def vacate(self) -> None:
         """The engine shrinks its arena only at the end of a run."""
         binding, self._first_binding = self._first_binding, None
-        driver, options = self.stream.device.driver, ort.RunOptions()
-        arena = "cpu:0" if driver.is_host else f"gpu:{driver.index}"
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
+        if (driver := self.stream.device.driver).is_host:  # it has no arena there
+            return
+        options = ort.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{driver.index}")
         with our_errors():
             driver.execute(lambda: self.session.run_with_iobinding(binding, options), self.stream.handle)
 
