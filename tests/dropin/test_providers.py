@@ -81,6 +81,17 @@ def test_both_providers_are_given_our_stream(monkeypatch):
     assert session.providers == [(TENSORRT, CACHED | place), (CUDA, {"use_tf32": "0"} | place)]
 
 
+@pytest.mark.parametrize(("built_with", "cause"), [([CPU], "has no CUDA provider"), ([CUDA, CPU], "cuBLAS.*cuDNN 9")])
+def test_a_cuda_provider_that_is_missing_or_does_not_load_is_an_error_and_no_cpu_run(monkeypatch, built_with, cause):
+    fell_back = SimpleNamespace(get_providers=lambda: [CPU])
+    monkeypatch.setattr(ort.capi.onnxruntime_inference_collection, "InferenceSession", lambda *_, **__: fell_back)
+    monkeypatch.setattr(ort, "get_available_providers", lambda: built_with)
+    monkeypatch.setattr(ort, "preload_dlls", lambda: None)
+    monkeypatch.setattr(settings, "load_cuda", settings.load_cuda.__wrapped__)  # without its cache
+    with pytest.raises(hr.DeviceError, match=cause):
+        settings.Settings({}).create(GEMM, None, SimpleNamespace(handle=7, device=SECOND_GPU))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "providers", [None, [CUDA], [(CUDA, {"device_id": 0, "do_copy_in_default_stream": True}), CPU]]
