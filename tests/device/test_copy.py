@@ -13,7 +13,7 @@ from headrace.device import transfer
 from tests.watched import cpu_devices, delay
 
 KINDS = ["ordinary", "strided", "pinned", "strided pinned", "device"]
-LARGE = (5 << 20) // 4 + 3  # more chunks than are fetched ahead, and an odd last one
+LARGE = (7 << 19) // 4 + 3  # more chunks than are fetched ahead, and an odd last one
 
 
 def numbers(size, start=1):

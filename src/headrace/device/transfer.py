@@ -141,7 +141,8 @@ def _upload(target: int, source: Array, stream: Stream) -> None:
 
 
 def _chunks(size: int) -> list[tuple[int, int]]:
-    step = max(1 << 20, min(size // 8, 8 << 20))
+    """More chunks would overlap more, but each costs driver calls and a start of the copying threads."""
+    step = max(1 << 20, min(size // 4, 8 << 20))
     return [(start, min(step, size - start)) for start in range(0, size, step)]
 
 
