@@ -80,7 +80,7 @@ CASES = {
     "tuned encoder, 1 x 32": (encoder, (1, 32), 14),
     RESTARTED: (resnet, (1,), 22),
     "tuned resnet, B 32": (resnet, (32,), 18),
-    "tuned upscale, 720p": (upscale, (), 14),
+    "tuned upscale, 720p": (upscale, (), 26),
     "tuned ocr, 6 x 320": (ocr, (6, 320), 40),
 }
 ROWS = [*(Row(name, partial(_tuned, *case)) for name, case in CASES.items()), Row("tuned, in all", _count)]
