@@ -163,6 +163,18 @@ def test_a_copy_between_devices_takes_the_route_that_works(link, words, order):
         assert np.array_equal(target.numpy(), numbers(LARGE))
 
 
+@pytest.mark.parametrize("order", ["late", "seeded", "threads"])
+def test_a_copy_with_more_chunks_than_staging_blocks(order):
+    first, second = linked("none", order=order)
+    values = numbers((41 << 20) // 4 + 3)
+    source, target = first.upload(values), np.zeros_like(values)
+    with first.driver.counting() as calls:
+        hr.copy(target, source)
+    assert calls["download"] == 6 > calls["allocate_pinned"]
+    assert np.array_equal(target, values)
+    assert np.array_equal(second.upload(source).numpy(), values)
+
+
 def test_a_link_that_is_lossy_from_one_side_is_not_used():
     first, second = linked("lossy")
     del first.driver.inner.copy
