@@ -9,7 +9,7 @@ import headrace as hr
 
 def model(graph, opset=18, **weights):
     """`graph` is ONNX text, from the inputs' bracket on."""
-    header = f'<ir_version: 9, opset_import: ["" : {opset}, "ai.onnx.ml" : 3]> g '
+    header = f'<ir_version: 9, opset_import: ["" : {opset}, "ai.onnx.ml" : 3, "com.microsoft" : 1]> g '
     proto = onnx.parser.parse_model(header + graph)
     proto.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(w), name) for name, w in weights.items())
     return proto.SerializeToString()

@@ -14,7 +14,6 @@ import headrace as hr
 from headrace.drivers.cuda import CudaDriver
 from headrace.engines import open_engine
 from headrace.engines.migraphx import instance as migraphx
-from headrace.engines.ort import anchor
 from headrace.engines.ort.engine import OrtEngine
 from headrace.shapes.layout import Layout
 from tests.models import GEMM, model
@@ -27,7 +26,6 @@ def shared_weights_arrive_before_an_instance_runs(device, monkeypatch):
     ones, stream = np.ones(1024, np.float32), device.stream()
     source = model("(float[1024] x) => (float[1024] y) { y = Add(x, w) }", w=ones)
     with closing(open_engine("auto", source, device, device.own, {}, instances=True)) as engine:
-        engine.share_weights()
         (y,) = engine.instance(stream).run({"x": device.upload(ones, stream)}, ["y"])
         expect(read(y, stream) == 2)
 
@@ -39,7 +37,7 @@ def a_dying_sessions_callback_comes_before_its_arena_is_freed(device):
     device.driver.is_host = False
     engine, source = SimpleNamespace(_settings=SimpleNamespace(create=create)), onnx.load_from_string(GEMM)
     stream, arena = device.stream(), device.driver.allocate_pinned(4)
-    session = OrtEngine._create_anchored(engine, anchor.with_anchor(source), ort.SessionOptions(), stream)
+    session = OrtEngine._create_anchored(engine, source, ort.SessionOptions(), stream)
     device.driver.fill(arena, b"\0", 4, stream.handle)
     del session
     device.driver.free_pinned(arena)

@@ -43,4 +43,5 @@ def test_the_cache(folder, tmp_path):
     cache.put("shapes", entries(folder, "shapes")[0].stem, bodies["shapes"])
     with hr.Session(MODEL, "cpu") as session:
         session.warmup()
-        assert replays(session, 7) and "the cached plan" in session.explain()
+        assert replays(session, 8) and "the cached plan" in session.explain()
+        assert not session.stats()["padded"] and "evidence" not in session.explain()  # that release's is not trusted

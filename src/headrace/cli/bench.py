@@ -175,7 +175,7 @@ def _compare(
             allowed = tolerance if tolerance is not None else 0 if is_exact(wanted) else rounding
             share = float(not np.array_equal(got, wanted)) if wanted.dtype.kind == "U" else difference(got, wanted)
             if share > allowed:
-                raise HeadraceError(f"{disagrees}, by {share:.2g} of its largest value; --tolerance allows {allowed:g}")
+                raise HeadraceError(f"{disagrees}, by {share:.2g} of its size; --tolerance allows {allowed:g}")
             largest = max(largest, share)
     return largest
 
@@ -192,7 +192,7 @@ def _in_words(
     if differs_by is None:
         lines.append("Results were not compared, because the model draws random numbers.")
     else:
-        lines.append(f"Results agree {f'within {differs_by:.2g} of the largest value' if differs_by else 'exactly'}.")
+        lines.append(f"Results agree {f'within {differs_by:.2g} of their size' if differs_by else 'exactly'}.")
     if no_floor is None:
         ratio = timings["headrace"].median_us / timings["floor"].median_us
         lines.append(f"Headrace takes the {route} route, in {ratio:.2f} times the floor.")

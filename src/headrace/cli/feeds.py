@@ -11,8 +11,8 @@ import numpy as np
 
 from headrace.cli import flags
 from headrace.cli.files import check_size, read_feed
-from headrace.engines.onnx.model import read, signature
 from headrace.errors import EngineError, InputError
+from headrace.models.onnx.load import read, signature
 from headrace.session.session import Session
 from headrace.shapes.specs import Array, Shape, Spec, format_names, format_shape
 

@@ -21,7 +21,7 @@ Inputs = Annotated[
     Path | None, Option("--inputs", metavar="FILE", help="An .npy or .npz, in place of inputs made from the signature.")
 ]
 Tolerance = Annotated[
-    float | None, Option("--tolerance", metavar="SHARE", help="The difference allowed, of the largest value.")
+    float | None, Option("--tolerance", metavar="SHARE", help="The difference allowed, as a share of the values' size.")
 ]
 Samples = Annotated[
     list[Path] | None, Option("--inputs", metavar="FILE", help="A sample request, as .npy or .npz. Repeatable.")

@@ -8,13 +8,14 @@ import numpy as np
 from headrace.check.spans import Span
 from headrace.check.watch import watch
 from headrace.device import declare
-from headrace.device.device import Device
+from headrace.device.device import Device, copy
 from headrace.device.stream import Stream, no_capture
 from headrace.device.tensor import Tensor
 from headrace.engines.protocol import Engine
 from headrace.errors import HeadraceError
-from headrace.session.build import POISON, record, warm
+from headrace.session.build import record, warm
 from headrace.session.compute import Compute
+from headrace.shapes.compare import poison
 from headrace.shapes.layout import Layout
 from headrace.shapes.specs import Array
 
@@ -38,12 +39,13 @@ class Floor:
     def __init__(self, stream: Stream, feed: Mapping[str, Array], results: Mapping[str, Array]) -> None:
         self._stream, self._device = stream, stream.device
         self._inputs, self._outputs = _Block(stream.device, feed), _Block(stream.device, results)
+        for name, array in results.items():
+            self._outputs.views[name][...] = array
         self._done = self._device.driver.create_event()
         read, written = (Span(block.device_address, block.size) for block in (self._inputs, self._outputs))
         self._compute = Compute(stream, [read], [written])
 
     def capture(self, engine: Engine, feed: Mapping[str, Array]) -> None:
-        engine.share_weights()
         instance = engine.instance(self._stream)
         self._compute.binding = run = instance.bind(self._inputs.tensors, self._outputs.tensors)
         self._fill(feed)
@@ -72,7 +74,8 @@ class Floor:
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         """What is checked: the same launch, on this input and with the last output poisoned."""
         self._fill(feed)
-        self._device.driver.fill(self._outputs.device_address, POISON, self._outputs.size, self._stream.handle)
+        for name, tensor in self._outputs.tensors.items():
+            copy(tensor, poison(self._outputs.views[name]), stream=self._stream)
         self.launch()
         declare.host_access("reading of results", reads=[self._outputs.pinned])
         return {name: view.copy() for name, view in self._outputs.views.items()}

@@ -64,7 +64,7 @@ class GpuDriver(ABC):
     dlpack_device: tuple[int, int]
     default_streams: tuple[int, ...]
     is_host = False
-    _own_faults: tuple[str, ...] = ("not permitted when stream is capturing",)
+    _own_faults: tuple[str, ...] = ("not permitted", "capturing blocking stream", "capture sequence")
     """Words in the error of work that spoiled its own capture."""
 
     def __init__(self, api: Runtime, index: int) -> None:
@@ -210,7 +210,8 @@ class GpuDriver(ABC):
         if status:
             is_own_fault = any(words in str(failure) for words in self._own_faults)
             kind = CaptureInterruptedError if int(status) == _CAPTURE_INVALIDATED and not is_own_fault else CaptureError
-            raise kind(str(self._error("StreamEndCapture", status))) from failure
+            ended = self._error("StreamEndCapture", status)
+            raise kind(f"the engine broke its capture: {failure}" if is_own_fault else str(ended)) from failure
         graph = GpuGraph()
         try:
             if failure is not None:

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from headrace.dropin.choice import Providers, Wishes, carried
-from headrace.engines.onnx.model import read
 from headrace.engines.ort.inherited import Inherited
 from headrace.engines.ort.settings import CPU, CUDA, TENSORRT
 from headrace.errors import InputError
 from headrace.fingerprints import changed_since, stamp
+from headrace.models.onnx.load import read
 from headrace.session.session import Session
 
 

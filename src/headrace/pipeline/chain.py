@@ -97,7 +97,7 @@ class Chain:
             plan = plans.get(tuple(output.shape for _, output in sources) if links else key)
             if plan is None or plan.split or router.promoter.obstacle is not None:
                 return None
-            if not plan.bucket.lanes or (packing := plan.bucket.packing) is None:
+            if not plan.bucket.lanes or plan.bucket.refusal or (packing := plan.bucket.packing) is None:
                 return None
             ends = zip(sources, packing.places, router.policy.fills, strict=False)
             handovers = [_handover(*source, place, fill) for source, place, fill in ends]

@@ -23,12 +23,12 @@ from headrace.session.options import Options
 from headrace.session.packing import Packing
 from headrace.session.plan import Plan
 from headrace.session.spares import Spare, Spares
-from headrace.shapes.compare import OTHER_KERNELS, agree, is_exact, variant
+from headrace.shapes.compare import OTHER_KERNELS, agree, poison, variant
 from headrace.shapes.layout import Layout
+from headrace.shapes.padding import Fill
 from headrace.shapes.specs import Array
 
 _WARM_RUNS = 3
-POISON = b"\xff"  # NaN as a float
 log = logging.getLogger("headrace")
 
 
@@ -52,7 +52,6 @@ class Build:
 
     def steps(self, spares: Spares, *, captures: bool, is_first: bool) -> Generator[bool | None, None, Lane]:
         """The first of a session is also compared with the engine's plain result."""
-        self._engine.share_weights()
         plain = self._run_plain() if is_first else None
         yield None
         lane = self._new_lane(spares.take())
@@ -101,7 +100,7 @@ class Build:
 
     def _capture(self, lane: Lane) -> Generator[bool | None, None, None]:
         assert lane.instance is not None
-        stream, driver, bucket = lane.stream, self._device.driver, self._bucket
+        stream, bucket = lane.stream, self._bucket
         layout = Layout([a.shape for a in self.expected.values()], [a.dtype for a in self.expected.values()])
         bucket.packing, bucket.outputs = self._packing, dict(zip(self.expected, layout.places, strict=True))
         lane.last = None
@@ -113,7 +112,7 @@ class Build:
             outputs = {
                 n: Tensor(self._device, lane.buffers[1], p.shape, p.dtype, p.offset) for n, p in bucket.outputs.items()
             }
-            inputs = routes.engine_inputs(self._engine.traits, self._packing.tensors(lane.buffers[0], stream), [])
+            inputs = routes.engine_inputs(self._engine.traits, self._packing.tensors(lane.buffers[0], stream))
             lane.binding = run = lane.instance.bind(inputs, outputs)
             other_values = [np.require(variant(array), None, "C") for array in self._sample]
             self._packing.load(other_values, (), False, lane.inputs, stream, self._pools)
@@ -122,7 +121,9 @@ class Build:
         yield from record(lane, lane.instance, run)
         yield None
         with self._measuring():
-            driver.fill(lane.outputs, POISON, layout.size, stream.handle)
+            poisoned = list(map(poison, self.expected.values()))
+            packing = Packing([a.shape for a in poisoned], [a.dtype for a in poisoned], [Fill()] * len(poisoned))
+            packing.load(poisoned, (), False, lane.outputs, stream, self._pools)
             self._check_replay(lane)
         if not bucket.lanes:
             bucket.device_seconds = self._time_replay(lane)
@@ -152,15 +153,15 @@ class Build:
 
         try:
             tensors, outputs = mapped.tensors()
-            mapped.binding = lane.instance.bind(routes.engine_inputs(self._engine.traits, tensors, []), outputs)
+            mapped.binding = lane.instance.bind(routes.engine_inputs(self._engine.traits, tensors), outputs)
             run()
             # A driver takes a copy from pinned memory for a constant table. The check must see an input frozen so.
-            mapped.load([np.asarray(~a) if is_exact(a) else np.full_like(a, np.nan) for a in self._sample])
+            mapped.load(list(map(poison, self._sample)))
             yield CAPTURE
             yield from record(mapped, lane.instance, run)
             yield None
-            for view in mapped.outputs.values():
-                view.reshape(-1).view(np.uint8).fill(POISON[0])
+            for name, view in mapped.outputs.items():
+                view[...] = poison(self.expected[name])
             assert mapped.is_free()  # or the check would take the other graph
             with self._measuring():
                 self._check_replay(lane)
@@ -201,10 +202,12 @@ def record(compute: Compute, instance: Instance, rerun: Callable[[], None]) -> I
     assert compute.binding is not None
     try:
         compute.graph = instance.capture(compute.binding)
-    except HeadraceError:
+    except HeadraceError as error:
         yield None
         with suppress(HeadraceError):
             rerun()  # the engine's next run on this thread reports the failure once more
+        if isinstance(error, EngineError):  # the same call has just worked outside a capture
+            raise CaptureError(f"the engine refused a capture: {error}") from error
         raise
 
 

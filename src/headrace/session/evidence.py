@@ -12,7 +12,7 @@ from headrace.session.plan import Mask
 from headrace.session.policy import Candidate, Policy, Verdict
 from headrace.session.survey import Survey
 from headrace.shapes.buckets import SizeRule, bucket_for, fit_rule
-from headrace.shapes.compare import OTHER_KERNELS, agree, difference, moved_axes, variant
+from headrace.shapes.compare import OTHER_KERNELS, agree, blind_output, difference, moved_axes, variant
 from headrace.shapes.padding import Fill, corner, resize
 from headrace.shapes.specs import Array
 
@@ -105,7 +105,7 @@ class Experiment:
         if rules is None:
             return Verdict(False, f"{obstacle}, and the padding cannot be sliced from the outputs")
         worst = max(difference(_sliced(padded[name], want), want) for name, want in exact.items())
-        change = f"padding {size} to {bucket} changed a result by {worst:.3g} of its largest value"
+        change = f"padding {size} to {bucket} changed a result by {worst:.3g} of its size"
         return Verdict(True, f"lossy=True, although {obstacle}; {change}", rules)
 
     def _sizes(self) -> tuple[int, int]:
@@ -128,6 +128,7 @@ class Experiment:
     def _hides(self, mask: Mask, real: list[Array], size: int, bucket: int) -> bool:
         """Zeros can be harmless by luck, as in a maximum of positive numbers. Behind a mask, anything is."""
         fills = self._policy.fills
+        real, given = self._unmasked(mask, real), real
         negated, other = (  # a sample of zeros, as for a warm-up, would agree with any padding
             [change(a) if a.dtype.kind == "f" and index != mask.input else a for index, a in enumerate(real)]
             for change in (np.negative, variant)
@@ -138,11 +139,23 @@ class Experiment:
         ]
         junk[mask.input] = fills[mask.input]
         trials = [(real, junk), (negated, fills), (other, fills), (self._resized(real, max(1, size // 2)), fills)]
-        trials = [trial for trial in trials if not mask.hides_a_whole_row(trial[0])]
-        return len(trials) > 1 and all(
+        trials += [] if mask.hides_a_whole_row(given) else [(given, fills)]
+        changed = [a if index == mask.input else variant(a) for index, a in enumerate(real)]
+        return blind_output(self._run(real), self._run(changed)) is None and all(
             self._agree(self._run(self._resized(arrays, bucket, filled)), self._run(arrays))
             for arrays, filled in trials
         )
+
+    def _unmasked(self, mask: Mask, arrays: list[Array]) -> list[Array]:
+        """Real positions up to the very end. A request that ends in padding already cannot show what more would do."""
+        shown = arrays[mask.input] != mask.hidden
+        positions = np.flatnonzero(shown.any(tuple(axis for axis in range(shown.ndim) if axis != mask.axis)))
+        filled = list(arrays)
+        for index, axis in self._candidate.members if positions.size else ():
+            filled[index] = filled[index].take(np.resize(positions, shown.shape[mask.axis]), axis)
+        visible = arrays[mask.input][shown][0] if positions.size else not mask.hidden
+        filled[mask.input] = np.full_like(arrays[mask.input], visible)
+        return filled
 
     def _rules(
         self, real: list[Array], size: int, bucket: int, moved: dict[tuple[str, int], tuple[int, int]]

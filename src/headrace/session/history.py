@@ -27,6 +27,8 @@ from headrace.stored.identity import Loaded, machine, model_size
 
 _FORGOTTEN_SECONDS = 14 * 24 * 3600
 """A shape is dropped once others have been used this much later."""
+_EVIDENCE = "evidence-2"
+"""Numbered, so that what weaker experiments showed is not trusted."""
 log = logging.getLogger("headrace")
 
 
@@ -65,7 +67,7 @@ class History:
         yield None
 
     def _adopt(self, record: dict[str, Any]) -> None:
-        evidence = record["evidence"]
+        evidence = record.get(_EVIDENCE, {})
         proven = [c for c in self._policy.candidates if c.verdict is None and _place(c) in evidence]
         for candidate in proven:
             candidate.verdict = self._verdict(**evidence[_place(candidate)])
@@ -91,7 +93,9 @@ class History:
 
     def _merged(self, old: dict[str, Any] | None) -> dict[str, Any]:
         """With what other processes have saved. A refusal to pad is not kept: one odd request may have caused it."""
-        evidence, buckets = (old["evidence"], {_shapes(each): each for each in old["buckets"]}) if old else ({}, {})
+        evidence, buckets = (
+            (old.get(_EVIDENCE, {}), {_shapes(each): each for each in old["buckets"]}) if old else ({}, {})
+        )
         for candidate in self._policy.candidates if self._keeps_evidence else ():
             if (verdict := candidate.verdict) is not None and verdict.pads:
                 evidence[_place(candidate)] = {
@@ -111,7 +115,7 @@ class History:
         self._known.update(buckets)
         newest = max((each["used"] for each in buckets.values()), default=now)
         kept = [each for each in buckets.values() if each["used"] > newest - _FORGOTTEN_SECONDS][:MOST_BUCKETS]
-        return {"model": self._loaded.label, "device": self._device.name, "evidence": evidence, "buckets": kept}
+        return {"model": self._loaded.label, "device": self._device.name, _EVIDENCE: evidence, "buckets": kept}
 
     def close(self) -> None:
         """Notes which of the saved shapes were used."""

@@ -95,6 +95,8 @@ class Bucket:
         self.building = False
         self.reason: str | None = None
         """Why the last build did not happen or did not serve."""
+        self.refusal: str | None = None
+        """Why it has no graph, and runs eagerly."""
         self.device_seconds = self.launch_seconds = 0.0
         self.timings: tuple[Timing, ...] = ()
         self.next_timing = 0

@@ -13,8 +13,8 @@ from headrace.device.staging import THREADS, gather
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.shapes.layout import Layout
-from headrace.shapes.padding import Fill, Rows, corner_copies, repeat_copies
-from headrace.shapes.specs import DType, Shape
+from headrace.shapes.padding import Fill, Rows, corner_copies, pad, repeat_copies
+from headrace.shapes.specs import Array, DType, Shape
 
 _DIRECT_FROM = 256 << 10
 """A smaller pinned input is cheaper to gather than to upload on its own."""
@@ -41,6 +41,11 @@ class Packing:
 
     def tensors(self, block: Memory, stream: Stream) -> list[Tensor]:
         return [Tensor(stream.device, block, place.shape, place.dtype, place.offset) for place in self.places]
+
+    def padded(self, index: int, array: Array) -> Array:
+        """One input as it would lie in the block."""
+        fill = self._fills[index]
+        return pad(array, self.places[index].shape, fill.axes, fill.number(array.dtype))
 
     def load(
         self, values: list[Any], on_device: Sequence[int], waits: bool, target: int, stream: Stream, pools: Pools

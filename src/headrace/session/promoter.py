@@ -168,7 +168,7 @@ class Promoter:
         packing = Packing(shapes, dtypes, self._policy.fills, self._options.staging_threads)
         while len(bucket.lanes) < max(lanes, self._options.lanes or 1):
             build = Build(self._engine, self._pools, bucket, packing, arrays, self._options)
-            captures = self.obstacle is None and bucket.shapes is not None
+            captures = self.obstacle is None and bucket.shapes is not None and bucket.refusal is None
             if not captures and self._engine.traits.opaque:
                 break
             lane = yield from build.steps(self._roster.spares, captures=captures, is_first=not self._has_lane)
@@ -252,9 +252,11 @@ class Promoter:
             self._warn_if_interrupted(error)
             return
         bucket.failures += 1
-        self._refusals += isinstance(error, CaptureError)
-        if self._refusals >= _TRIES and not self.builds:
-            self.obstacle = self.obstacle or str(error)
+        if isinstance(error, CaptureError):  # it would refuse again, so the next build makes no graph
+            bucket.refusal, bucket.due = str(error), 0
+            self._refusals += 1
+            if self._refusals >= _TRIES and not self.builds:
+                self.obstacle = self.obstacle or str(error)
         self._catalog.forget_plans()
 
     def _warn_if_interrupted(self, error: HeadraceError) -> None:

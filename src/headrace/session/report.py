@@ -65,6 +65,8 @@ def _route(router: Router, bucket: Bucket) -> str:
     promoter = router.promoter
     if router.plain_reason is not None:
         return "plain"
+    if bucket.refusal is not None:
+        return f"eager, because {bucket.refusal}"
     if promoter.by_shape and (lanes := bucket.lanes):
         size = f"{_count(len(lanes), 'lane')} in {format_bytes(sum(lane.nbytes for lane in lanes))}"
         if promoter.obstacle is not None:

@@ -135,7 +135,7 @@ class Router:
             if mask.hides_a_whole_row(values):
                 plan = self.catalog.exact(plan.shapes, plan.nbytes)
         bucket = plan.bucket
-        if self.promoter.obstacle is not None or plan.split is not None:
+        if self.promoter.obstacle is not None or plan.split is not None or bucket.refusal is not None:
             return self._slow_route(plan, values, on_device, want, given, waits)
         if (lane := bucket.pick(given)) is None:
             flight = None
@@ -204,7 +204,7 @@ class Router:
             promoter.widen(bucket, values)
         if promoter.by_shape and not plan.bucket.lanes:
             promoter.consider(plan, values)
-        if promoter.obstacle is None or (promoter.by_shape and lane is None):
+        if plan.bucket.refusal is None and (promoter.obstacle is None or (promoter.by_shape and lane is None)):
             self.counts.cold_runs += 1
         else:
             self.counts.eager_runs += 1

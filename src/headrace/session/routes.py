@@ -96,7 +96,10 @@ def eager(
         held = [block, *packing.load(values, on_device, waits, block.address, stream, pools)]
         if mark:
             mark(stream)
-        inputs = engine_inputs(traits, packing.tensors(block, stream), values)
+        inputs = engine_inputs(traits, packing.tensors(block, stream))
+        for index, name in enumerate(inputs if traits.host_inputs else ()):
+            if name in traits.host_inputs:
+                inputs[name] = packing.padded(index, on_host(values[index]))
         if watch.observers:
             work = Work("engine run", [Span(block.address, packing.size)], [lane.working_memory])
             with declare.on_stream(stream, work):
@@ -120,12 +123,8 @@ def eager(
     return flight
 
 
-def engine_inputs(traits: Traits, tensors: list[Tensor], values: list[Any]) -> dict[str, Any]:
-    names = [spec.name for spec in traits.inputs if spec.required]
-    inputs: dict[str, Any] = dict(zip(names, tensors, strict=True))
-    for name in traits.host_inputs.intersection(names):
-        inputs[name] = on_host(values[names.index(name)])
-    return inputs
+def engine_inputs(traits: Traits, tensors: list[Tensor]) -> dict[str, Any]:
+    return dict(zip([spec.name for spec in traits.inputs if spec.required], tensors, strict=True))
 
 
 def on_host(value: Any) -> Any:

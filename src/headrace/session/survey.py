@@ -73,7 +73,8 @@ class Survey:
         moved = moved_axes(pair, triple) if pair and triple else None
         if not pair or not moved or set(moved.values()) != {(2, 3)} or len(dict(moved.keys())) < len(moved):
             return Axis(members, (), "runs did not show it as one axis of the outputs")
-        places, is_telling = dict(moved.keys()), False
+        places = dict(moved.keys())
+        unmoved = set(places)
         for make in _neighbours(hostile=bool(self._has_cpu)):
             other = {name: make(array) if name in dict(members) else array for name, array in row.items()}
             ahead, behind, alone = (
@@ -83,8 +84,9 @@ class Survey:
                 trials = [(ahead, 0, pair), (behind, 1, pair), (ahead, 1, alone), (behind, 0, alone)]
                 if not all(_same_row(mixed, index, pure, 0, places) for mixed, index, pure in trials):
                     return Axis(members, (), "in a run, one row's values or place changed the result of another")
-                is_telling |= not _same_row(alone, 0, pair, 0, places)
-        return Axis(members, tuple(moved), None if is_telling else "no other values for its rows changed a result")
+                unmoved -= {name for name in places if not agree(alone[name], pair[name])}
+        blind = f"no other values for its rows changed {min(unmoved)!r}" if unmoved else None
+        return Axis(members, tuple(moved), blind)
 
     def size_that_differs(self, axis: Axis, sizes: Sequence[int] | None) -> int | None:
         """A bucket, or the size below it, at which independent rows change. It runs on the device, as they will."""

@@ -63,6 +63,6 @@ def hash_file(path: Path, memo: Memo | None = None, *, is_graph: bool = False) -
 
 
 def weight_locations(path: Path, label: str | None = None) -> list[str]:
-    from headrace.engines.onnx.model import locations, parse, tensors
+    from headrace.models.onnx.load import locations, parse, tensors
 
     return sorted(locations(tensors(parse(path.read_bytes(), label or repr(str(path))))))

@@ -160,9 +160,7 @@ class Bench:
         for results, expected in zip(session.map(self._feeds), self._expected, strict=True):
             for name, wanted in expected.items():
                 if (share := _excess(results[name], wanted, tolerance, slack)) is not None:
-                    raise _RejectedError(
-                        f"it disagrees with the engine on {name!r}, by {share:.2g} of its largest value"
-                    )
+                    raise _RejectedError(f"it disagrees with the engine on {name!r}, by {share:.2g} of its size")
 
     def close(self) -> None:
         self._default.close()

@@ -39,7 +39,7 @@ def overrun(router: Router, bucket: Bucket, values: list[Any], scratch: Scratch)
     with lane.lock:
         lane.move_to(lane.stream)
         held = packing.load(values, (), False, block.address + _GUARD, lane.stream, router.pools)
-        run = lane.instance.bind(engine_inputs(router.traits, inputs, values), outputs)
+        run = lane.instance.bind(engine_inputs(router.traits, inputs), outputs)
         run()
         lane.last = lane.stream.record()
     found: list[tuple[str, Array]] = [(what, device.download(guard, lane.stream)) for what, guard in guards]

@@ -54,7 +54,7 @@ def tune(
     goal: "latency" times one `run` after another, and "throughput" times `map`.
     allow: lower precisions that may be chosen: "fp16", "bf16". The cache gives such a plan only to a session whose
         `options` ask for that precision.
-    tolerance: how far a result may be from the engine's, as a share of its largest value. By default that is what
+    tolerance: how far a result may be from the engine's, as a share of its values' size. By default that is what
         rounding explains, and 0.01 at a lower precision.
     progress: called before each candidate, with the seconds spent and its name.
     keywords: `Session`'s. What they set is not searched.

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.engines.migraphx.strided import Strided
-from headrace.engines.onnx.model import DTYPES
+from headrace.models.onnx.load import DTYPES
 from tests.engines.migraphx.cases import DENSE, WEIGHTS, on_standin, rows
 from tests.models import assert_same, floats, model, plain
 

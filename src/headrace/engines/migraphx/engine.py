@@ -15,11 +15,11 @@ from headrace.engines.migraphx.library import HAS_BF16, USES_OUR_STREAM, load
 from headrace.engines.migraphx.model import Model
 from headrace.engines.migraphx.settings import check_settings
 from headrace.engines.migraphx.store import Store
-from headrace.engines.onnx import screen
 from headrace.engines.onnx.axes import shares_statistics, trace_axes
-from headrace.engines.onnx.model import read, weight_bytes
 from headrace.engines.protocol import Instance, Traits
 from headrace.errors import ClosedError, DeviceError, EngineError
+from headrace.models.onnx import screen
+from headrace.models.onnx.load import read, weight_bytes
 
 if TYPE_CHECKING:
     from headrace.engines.ort.on_cpu import OnCpu
@@ -32,7 +32,7 @@ class MigraphxEngine:
             raise DeviceError(f"options['bf16'] needs MIGraphX 2.13 (ROCm 7.0), not {library.name}; use 'fp16'")
         source, proto = read(model)
         parsed = Model(library, source, proto)
-        obstacle = screen.capture_obstacle(parsed.proto)
+        obstacle = screen.capture_obstacle(parsed.graph)
         if library.version < USES_OUR_STREAM and not device.driver.is_host:
             obstacle = f"{library.name} may work on a stream of its own; graphs need 2.16 (ROCm 7.13) or later"
         self.traits = Traits(
@@ -70,9 +70,6 @@ class MigraphxEngine:
         if self._cpu is None:
             raise EngineError("onnxruntime is not installed; install Headrace with its `rocm` extra")
         return self._cpu.run(feed, outputs)
-
-    def share_weights(self) -> None:
-        """A program holds its weights, and shares them with no other."""
 
     def instance(self, stream: Stream) -> MigraphxInstance:
         return MigraphxInstance(self._store, stream, self._pools.device)

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import onnx
 import onnx.inliner
+import onnx_ir as ir
 
 from headrace.engines.migraphx.library import Library, Owned
-from headrace.engines.onnx import screen
-from headrace.engines.onnx.model import Source, plain_reason, signature, tensors
 from headrace.errors import EngineError, ModelError
 from headrace.fingerprints import file_digest
+from headrace.models.onnx import screen
+from headrace.models.onnx.load import Source, plain_reason, signature, tensors
 from headrace.shapes.specs import Shape, format_names
 
 Shapes = tuple[tuple[str, Shape], ...]
@@ -29,6 +30,7 @@ class Model:
     def __init__(self, library: Library, source: Source, proto: onnx.ModelProto) -> None:
         self._library, self._source = library, source
         self.proto = proto = _prepared(proto)
+        self.graph = ir.from_proto(proto)
         self.inputs, self.outputs = signature(proto.graph)
         self._refusals: dict[Shapes, str] = {}
         if (problem := self._problem()) is not None:
@@ -36,10 +38,10 @@ class Model:
 
     def _problem(self) -> str | None:
         if (known := self._library.operators()) is not None:  # noqa: SIM102
-            if lacking := sorted({node.op_type for node in screen.nodes(self.proto)} - known):
+            if lacking := sorted({node.op_type for node in screen.nodes(self.graph)} - known):
                 return f"it lacks the operator {format_names(lacking)}; try a newer MIGraphX, {_FIX}"
         # It takes these without complaint, and gives other results than ONNX defines.
-        for node, varying in screen.on_data(self.proto.graph):
+        for node, varying in screen.on_data(self.graph.graph):
             if screen.draws_numbers(node):
                 return f"{screen.label(node)} would not draw new numbers on each run; {_FIX}"
             if node.op_type == "Loop":
@@ -106,7 +108,7 @@ class Model:
 
         nodes = proto.graph.node
         index = bisect_left(range(1, len(nodes) + 1), True, key=fails)
-        what = f"the operator {screen.label(nodes[index])} of " if index < len(nodes) else ""
+        what = f"the operator {screen.label(ir.from_proto(nodes[index]))} of " if index < len(nodes) else ""
         return (
             f"{self._library.name} cannot parse {what}{self._source.label} at these shapes, and wrote why to standard "
             f"error; check the shapes, try a newer MIGraphX, {_FIX}"

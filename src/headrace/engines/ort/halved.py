@@ -4,8 +4,8 @@ import warnings
 
 import onnx
 
-from headrace.engines.onnx.model import Source
 from headrace.errors import ModelError
+from headrace.models.onnx.load import Source
 
 
 def halved(source: Source) -> tuple[Source, onnx.ModelProto]:

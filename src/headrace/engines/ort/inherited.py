@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from headrace.engines.onnx.model import graphs, locations
 from headrace.errors import InputError
+from headrace.models.onnx.load import graphs, locations
 
 
 @dataclass(frozen=True)

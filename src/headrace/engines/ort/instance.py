@@ -12,8 +12,8 @@ from headrace.device.graph import DriverGraph, Graph
 from headrace.device.host import host_array
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
-from headrace.engines.onnx.model import DTYPES, ELEMENT_TYPES
 from headrace.errors import EngineError, HeadraceError, OutOfMemoryError
+from headrace.models.onnx.load import DTYPES, ELEMENT_TYPES
 from headrace.shapes.specs import Array
 
 _RUNS_BETWEEN_WAITS = 64
@@ -39,15 +39,18 @@ def our_errors() -> Iterator[None]:
         raise translate(error)  # noqa: B904
 
 
-def run_on_host(session: Any, feed: Mapping[str, Any], outputs: Sequence[str], bfloat16: set[str]) -> list[Any]:
-    """`bfloat16` names the inputs and outputs of that type, which `run` does not know."""
+def run_on_host(
+    session: Any, feed: Mapping[str, Any], outputs: Sequence[str], bfloat16: set[str], names: Mapping[str, str]
+) -> list[Any]:
+    """`bfloat16` has the inputs and outputs of that type, which `run` does not know. `names` has renamed outputs."""
+    asked = [names.get(name, name) for name in outputs] if names else outputs
     try:
         if not bfloat16:
-            return session.run(outputs, feed)  # type: ignore[no-any-return]
+            return session.run(asked, feed)  # type: ignore[no-any-return]
         if bfloat16.isdisjoint(outputs):
-            return list(session.run(outputs, {n: _ort_value(v) if n in bfloat16 else v for n, v in feed.items()}))
+            return list(session.run(asked, {n: _ort_value(v) if n in bfloat16 else v for n, v in feed.items()}))
         wrapped = {name: v if isinstance(v, ort.OrtValue) else _ort_value(v) for name, v in feed.items()}
-        values = session.run_with_ort_values(outputs, wrapped)
+        values = session.run_with_ort_values(asked, wrapped)
         return [host_array(v.data_ptr(), tuple(v.shape()), DTYPES[v.element_type()]).copy() for v in values]
     except Exception as error:
         raise translate(error)  # noqa: B904
@@ -58,9 +61,9 @@ def _ort_value(array: Array) -> Any:
 
 
 class OrtInstance:
-    def __init__(self, session: Any, stream: Stream, always_waits: bool) -> None:
+    def __init__(self, session: Any, stream: Stream, always_waits: bool, names: Mapping[str, str]) -> None:
         """A model with steps on the host must wait: its next run would reuse host buffers that are still queued."""
-        self.session, self.stream, self._always_waits = session, stream, always_waits
+        self.session, self.stream, self._always_waits, self._names = session, stream, always_waits, names
         driver = stream.device.driver
         self._where = ("cpu", 0) if driver.is_host else (driver.kind, driver.index)
         self._runs = 0
@@ -84,7 +87,7 @@ class OrtInstance:
         def run() -> Any:
             binding = self._bind_inputs(inputs)
             for name in outputs:
-                binding.bind_output(name, *self._where)
+                binding.bind_output(self._names.get(name, name), *self._where)
             self.session.run_with_iobinding(binding, options)
             return binding.get_outputs()
 
@@ -99,6 +102,7 @@ class OrtInstance:
         with our_errors():
             binding = self._bind_inputs(inputs)
             for name, tensor in outputs.items():
+                name = self._names.get(name, name)
                 binding.bind_output(name, *self._where, ELEMENT_TYPES[tensor.dtype], tensor.shape, tensor.address)
         self._first_binding = self._first_binding or binding
 

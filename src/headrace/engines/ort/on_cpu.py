@@ -4,10 +4,10 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from headrace.engines.onnx.model import Source
 from headrace.engines.ort.instance import our_errors, run_on_host
 from headrace.engines.ort.settings import Settings
 from headrace.errors import ClosedError
+from headrace.models.onnx.load import Source
 from headrace.shapes.specs import Spec
 
 
@@ -31,7 +31,7 @@ class OnCpu:
                 options.add_session_config_entry("session.force_spinning_stop", "1")  # staging needs those cores
                 self._session = self._settings.create(self._source.content, options, None)
             session = self._session
-        return run_on_host(session, feed, outputs, self.bfloat16)
+        return run_on_host(session, feed, outputs, self.bfloat16, {})
 
     def close(self) -> None:
         with self._creating:

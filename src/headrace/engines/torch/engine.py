@@ -86,9 +86,6 @@ class TorchEngine:
     def run_on_cpu(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
         return self._open_model().rehearse_on_cpu(feed, outputs)
 
-    def share_weights(self) -> None:
-        """They are shared as they lie."""
-
     def instance(self, stream: Stream) -> Instance:
         return TorchInstance(self._open_model(), stream, self._compiler)
 
