@@ -3,6 +3,7 @@
 import argparse
 import gc
 import sys
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 
@@ -35,8 +36,13 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--only", action="append", metavar="SUBSTRING", help="rows whose name has this; repeatable")
     parser.add_argument("--json", type=Path, metavar="PATH", help="rewritten after each row")
     parser.add_argument("--device", choices=["cuda:0", "cpu"], help="default: the GPU if there is one")
+    parser.add_argument(
+        "--seconds", type=float, default=Machine.traffic_seconds, help="of real traffic in a row (default: %(default)s)"
+    )
     args = parser.parse_args(arguments)
 
+    if not 0 < args.seconds < float("inf"):
+        parser.error(f"--seconds must be a positive number, not {args.seconds}")
     if unknown := [suite for suite in args.suites if suite not in SUITES]:
         parser.error(f"no suite is named {unknown[0]!r}; choose from {', '.join(SUITES)}")
     rows = [(suite, row) for suite in args.suites or SUITES for row in SUITES[suite]]
@@ -44,7 +50,7 @@ def main(arguments: list[str] | None = None) -> int:
         if not any(part in row.name for _, row in rows):
             parser.error(f"no row has {part!r} in its name; the rows are: {'; '.join(row.name for _, row in rows)}")
 
-    machine = detect(args.device)
+    machine = replace(detect(args.device), traffic_seconds=args.seconds)
     report = Report(machine, args.json)
     for suite, row in rows:
         if not args.only or any(part in row.name for part in args.only):

@@ -13,6 +13,7 @@ Runner = Callable[[Feed], Outputs]
 # mantissa, and two choices of kernel round differently.
 FLOAT32 = 1e-4
 TF32 = 1e-2
+SPEECH_FRAME = 256  # samples
 
 
 class WrongResultError(Exception):
@@ -40,3 +41,21 @@ def verify(who: str, run: Runner, reference: Runner, feeds: Sequence[Feed], tole
     """Compare only after all the calls, which also catches a result that a later call overwrites."""
     for feed, outputs in zip(feeds, [run(feed) for feed in feeds], strict=True):
         compare(who, outputs, reference(feed), tolerance)
+
+
+def compare_speech(who: str, outputs: Outputs, expected: Outputs, tolerance: float) -> bool:
+    """Whether the samples could be compared. Rounding can move a duration by a frame, which shifts all that follows."""
+    (got,), (want,) = arrays(outputs), arrays(expected)
+    if tolerance >= TF32 and 0 < abs(got.size - want.size) <= 3 * SPEECH_FRAME and np.isfinite(got).all():
+        return False
+    compare(who, outputs, expected, tolerance)
+    return True
+
+
+def compare_detections(who: str, outputs: Outputs, expected: Outputs, tolerance: float) -> None:
+    """Rows in any order. Rounding can move a box across a threshold, so up to a tenth may lack a match."""
+    (got,), (want,) = arrays(outputs), arrays(expected)
+    matches = (np.abs(got[:, None] - want) <= tolerance * np.abs(want).max(0)).all(2)
+    unmatched = max(len(got) - matches.any(0).sum(), len(want) - matches.any(0).sum())
+    if unmatched > len(want) // 10:
+        raise WrongResultError(f"{who} gave {len(got)} boxes for {len(want)}, and {unmatched} have no match")

@@ -16,6 +16,7 @@ class Machine:
     device: str
     description: str
     torch: bool  # whether PyTorch can use the GPU
+    traffic_seconds: float = 30  # how long it is given for each row of real traffic
 
     @property
     def gpu(self) -> bool:

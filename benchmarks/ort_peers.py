@@ -26,6 +26,13 @@ def ort_run(model: bytes | Path, device: str, **cuda_options: str) -> Runner:
     return partial(session.run, [output.name for output in session.get_outputs()])
 
 
+def ort_named(model: bytes | Path, device: str, **cuda_options: str) -> Runner:
+    """The same with outputs by name, for traffic that passes some of them back."""
+    session = open_session(model, device, **cuda_options)
+    names = [output.name for output in session.get_outputs()]
+    return lambda feed: dict(zip(names, session.run(names, feed), strict=True))
+
+
 def ort_graph(model: bytes | Path, example: Feed, results: Sequence[np.ndarray]) -> Runner:
     """IOBinding over fixed device buffers, with `enable_cuda_graph`. `results` gives the output shapes."""
     session = open_session(model, "cuda:0", enable_cuda_graph="1")

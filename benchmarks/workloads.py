@@ -15,6 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 Feed = dict[str, np.ndarray]
 
 FEATURES = 64
+YOLO_BIAS = 3.4  # leaves some tens of boxes in a picture
 EMBEDDING = (100_000, 16)
 RESNET_BLOCKS = ((64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1))  # channels, stride
 
@@ -49,6 +50,28 @@ def packaged_model(package: str, relative_path: str) -> Path:
     raise FileNotFoundError(f"{package}/{relative_path} is not installed: pip install --no-deps {package}")
 
 
+def text_detector() -> Path:
+    return packaged_model("rapidocr", "models/PP-OCRv6_det_small.onnx")
+
+
+def silero() -> Path:
+    return packaged_model("silero_vad", "data/silero_vad.onnx")
+
+
+def piper() -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"))
+
+
+def distilgpt2() -> Path:
+    """As optimum exports it, with its cache as inputs and outputs."""
+    path = Path(__file__).parents[1] / "build/distilgpt2/model.onnx"
+    if not path.is_file():
+        raise FileNotFoundError("distilgpt2 has not been exported: make build/distilgpt2/model.onnx")
+    return path
+
+
 class _Graph:
     """Builds a model. Layers are He-initialised, so that activations keep their scale, and named for `twins`."""
 
@@ -65,6 +88,10 @@ class _Graph:
     def weight(self, name: str, shape: Sequence[int], scale: float) -> str:
         self.weights.append(numpy_helper.from_array(scale * self.rng.standard_normal(shape, np.float32), name))
         return name
+
+    def constant(self, value: Any, dtype: type = np.int64) -> str:
+        self.weights.append(numpy_helper.from_array(np.array(value, dtype), f"constant{len(self.weights)}"))
+        return self.weights[-1].name
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
         output = f"{kind}_{len(self.nodes)}"
@@ -163,6 +190,48 @@ def ocr() -> Workload:
         return {"x": 2 * rng.random((batch, 3, 48, width), np.float32) - 1}
 
     return Workload("ocr", packaged_model("rapidocr", "models/PP-OCRv6_rec_small.onnx"), draw)
+
+
+@cache
+def yolo() -> Workload:
+    """A YOLO-style detector of 80 classes at three scales. Its NonMaxSuppression makes the number of results vary."""
+    g, side, classes = _Graph(), 640, 80
+
+    def block(x: str, before: int, after: int, kernel: int = 3, stride: int = 1, gain: float = 2.4) -> str:
+        x = g.conv(f"conv{len(g.nodes)}", x, before, after, kernel, stride, gain)
+        return g.op("Mul", x, g.op("Sigmoid", x))
+
+    def part(x: str, start: int, end: int, axis: int) -> str:
+        return g.op("Slice", x, g.constant([start]), g.constant([end]), g.constant([axis]))
+
+    x, scales = block(g.input("images", [1, 3, side, side]), 3, 16, stride=2), {}
+    for width in (32, 64, 128, 256):  # each has a stride of an eighth of its width
+        x = block(x, width // 2, width, stride=2)
+        x = scales[width] = g.op("Add", x, block(block(x, width, width), width, width, gain=0.5))
+    for width in (128, 64):
+        larger = g.op("Resize", scales[2 * width], "", g.constant([1, 1, 2, 2], np.float32), mode="nearest")
+        scales[width] = block(block(g.op("Concat", larger, scales[width], axis=1), 3 * width, width, 1), width, width)
+
+    heads, anchors = [], []
+    for width in (64, 128, 256):
+        head = g.conv(f"head{width}", block(block(scales[width], width, 80), 80, 80), 80, 4 + classes, 1, gain=0.01)
+        heads.append(g.op("Reshape", head, g.constant([1, 4 + classes, -1])))
+        stride = width // 8
+        anchors += [(x, y, stride) for y in range(0, side, stride) for x in range(0, side, stride)]
+    raw, grid = g.op("Transpose", g.op("Concat", *heads, axis=2), perm=[0, 2, 1]), np.array(anchors)
+    extents = g.op("Mul", g.op("Sigmoid", part(raw, 0, 4, 2)), g.constant(grid[:, 2:] * [-4, -4, 4, 4], np.float32))
+    boxes = g.op("Add", extents, g.constant(grid[:, [0, 1, 0, 1]], np.float32))
+    logits = g.op("Sub", part(raw, 4, 4 + classes, 2), g.constant(YOLO_BIAS, np.float32))
+    scores = g.op("ReduceMax", g.op("Sigmoid", logits), axes=[2])
+    limits = g.constant([300]), g.constant([0.45], np.float32), g.constant([0.25], np.float32)
+    kept = g.op("NonMaxSuppression", boxes, g.op("Transpose", scores, perm=[0, 2, 1]), *limits)
+    rows = g.op("Squeeze", g.op("Concat", boxes, scores, axis=2), g.constant([0]))
+    g.op("Gather", rows, g.op("Gather", kept, g.constant(2), axis=1))
+
+    def draw(rng: np.random.Generator) -> Feed:
+        return {"images": rng.standard_normal((1, 3, side // 32, side // 32), np.float32).repeat(32, 2).repeat(32, 3)}
+
+    return Workload("yolo", g.finish("detections", ["count", 5]), draw)
 
 
 def link(index: int, width: int = 256) -> Workload:

@@ -1,7 +1,8 @@
 """An unmodified client from end to end: RapidOCR reads pages, on its own and under `hr.install()`."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -11,12 +12,14 @@ import onnxruntime as ort
 import headrace as hr
 from benchmarks.agreement import WrongResultError
 from benchmarks.machine import Machine
+from benchmarks.pages import draw_page
+from benchmarks.race import drive, race, report_peers
 from benchmarks.results import Result, Row
 from headrace.dropin import summaries
 
 # Width, height, lines, most words on a line. They are few because each costs the peer seconds on every pass.
 PAGES = ((850, 1100, 6, 7), (600, 900, 3, 2), (1280, 720, 5, 8), (1000, 1400, 12, 6), (640, 480, 2, 4))
-WORDS = "water wheel river stone bridge channel power station morning harvest invoice number total garden market letter"
+LAST_PAGES = 20
 WARM_PASSES = 3
 SETTLE_SECONDS = 90
 MODELS = 3  # detector, classifier, recognizer
@@ -27,17 +30,6 @@ OTHER_PEERS = {
 
 Reader = Callable[[np.ndarray], Any]
 Texts = list[tuple[str, ...]]
-
-
-def draw_page(width: int, height: int, lines: int, most_words: int) -> np.ndarray:
-    from PIL import Image, ImageDraw, ImageFont
-
-    rng, page = np.random.default_rng(width + height), Image.new("RGB", (width, height), "white")
-    for line in range(lines):
-        words = rng.choice(WORDS.split(), rng.integers((most_words + 1) // 2, most_words + 1))
-        font = ImageFont.load_default(int(rng.integers(24, 33)))
-        ImageDraw.Draw(page).text((40, height * (line + 1) // (lines + 2)), " ".join(words), "black", font)
-    return np.asarray(page)
 
 
 def open_reader(on_gpu: bool, **params: Any) -> Reader:
@@ -118,4 +110,52 @@ def _rapidocr(machine: Machine, result: Result) -> None:
             result.add(f"{name}, warm", _timed(other, pages)[0], "s")
 
 
-ROWS = [Row(f"rapidocr, {len(PAGES)} pages", _rapidocr)]
+def _new_page(rng: np.random.Generator) -> Generator[tuple[int, np.ndarray], None, None]:
+    seed, width, height, lines = rng.integers((0, 640, 480, 2), (2**62, 1281, 1401, 13)).tolist()
+    yield seed, draw_page(width, height, lines, width // 150, seed)
+
+
+def _new_pages(machine: Machine, result: Result) -> None:
+    """Real traffic, against the quickest setting that a user could choose instead of adding Headrace."""
+    ort.set_default_logger_severity(3)
+    texts: dict[str, dict[int, tuple[str, ...]]] = {}
+
+    def open_recorded(name: str, **params: Any) -> Callable[[tuple[int, np.ndarray]], None]:
+        read, by_seed = open_reader(machine.gpu, **params), texts.setdefault(name, {})
+        return lambda page: by_seed.update({page[0]: read(page[1]).txts})
+
+    earlier: dict[str, int] = {}
+    hr.install(**{} if machine.gpu else {"device": "cpu"})
+    try:
+        log = drive(
+            open_recorded("Headrace"),
+            _new_page,
+            machine.traffic_seconds,
+            LAST_PAGES,
+            lambda: earlier.update({key: _counts(key) for key in ("replays", "requests")}),
+        )
+        result.details["models"] = summaries()[-MODELS:]
+        replays, requests = (_counts(key) - before for key, before in earlier.items())
+        builds = _counts("builds")
+    finally:
+        hr.uninstall()
+    gc.collect()
+
+    settings = {"ORT as RapidOCR sets it": {}, **(OTHER_PEERS if machine.gpu else {})}
+    openers = {name: partial(open_recorded, name, **params) for name, params in settings.items()}
+    peers = race(openers, _new_page, log, machine.traffic_seconds, lambda: 0)
+    ours, theirs = texts["Headrace"], texts[next(iter(peers))]
+    shared = ours.keys() & theirs.keys()
+    if wrong := [(ours[seed], theirs[seed]) for seed in shared if ours[seed] != theirs[seed] or not ours[seed]]:
+        result.errors.append(f"Headrace and ONNX Runtime read {len(wrong)} of {len(shared)} pages differently: {wrong}")
+
+    result.notes.append(f"means, from {len(log.seconds):,} pages in {machine.traffic_seconds:g} s")
+    result.add(f"Headrace, last {len(log.last)}", 1e3 * log.seconds[-LAST_PAGES:].mean(), "ms")
+    report_peers(result, log, peers, target=5)
+    result.add("Headrace, from the cold start", 1e3 * log.seconds.mean(), "ms")
+    result.add("replays in the last third", 100 * replays / requests, "%")
+    result.add("builds", builds)
+    result.add("pages with the same text", len(shared) - len(wrong))
+
+
+ROWS = [Row("rapidocr, pages that never repeat", _new_pages), Row(f"rapidocr, {len(PAGES)} pages", _rapidocr)]
