@@ -18,6 +18,7 @@ from tests.watched import cpu_devices
 def test_a_sound_installation(headrace, device_name):
     checks = headrace.json("doctor", "--device", device_name)["checks"]
     assert checks["self-test"]["facts"] == {"device": device_name}
+    assert checks["many inputs"]["status"] == "ok"
     on_gpu = ["upload", "download", "pinned upload", "pinned download"]
     ways = list(checks["bandwidth"]["facts"]["gb_per_second"])
     assert ways == (["copy within CPU memory"] if device_name == "cpu" else on_gpu)
@@ -83,6 +84,7 @@ def test_an_amd_gpu_is_found_and_its_driver_tested_without_an_engine(headrace, m
         raise hr.DeviceError("MIGraphX is not installed")
 
     monkeypatch.setattr("headrace.engines.migraphx.library.describe", no_library)
+    monkeypatch.setattr(probe, "version", lambda: "1.32.0")  # a newer one would add a note
     code, out, _ = headrace("doctor", "--json")
     checks = json.loads(out)["checks"]
     assert (code, [name for name, check in checks.items() if check["status"] != "ok"]) == (1, ["migraphx"])
@@ -127,3 +129,24 @@ def test_an_old_engine(headrace, monkeypatch):
     code, out, _ = headrace("doctor", "--device", "cpu")
     assert code == 1
     assert "1.9.0 is older than 1.30" in out
+
+
+@pytest.mark.parametrize(("version", "status"), [("1.32.7", "ok"), ("1.33.0", "note"), ("2.0.0", "note")])
+def test_an_engine_newer_than_any_run_on_a_gpu(headrace, monkeypatch, version, status):
+    monkeypatch.setattr(probe, "version", lambda: version)
+    checks = headrace.json("doctor", "--device", "cpu")["checks"]
+    assert (checks["onnxruntime"]["status"], checks["self-test"]["status"]) == (status, "ok")
+    assert ("is newer than 1.32" in checks["onnxruntime"]["detail"]) == (status == "note")
+
+
+def test_a_many_input_model_that_does_not_replay_is_a_problem(headrace, monkeypatch):
+    def no_graph_for_many_inputs(source, *arguments, **keywords):
+        if source == probe.many_input_model():
+            keywords["graphs"] = False
+        return hr.Session(source, *arguments, **keywords)
+
+    monkeypatch.setattr(doctor, "Session", no_graph_for_many_inputs)
+    code, out, _ = headrace("doctor", "--device", "cpu", "--json")
+    checks = json.loads(out)["checks"]
+    assert (code, checks["self-test"]["status"], checks["many inputs"]["status"]) == (1, "ok", "problem")
+    assert "a model with 40 inputs was not replayed" in checks["many inputs"]["detail"]

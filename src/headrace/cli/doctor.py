@@ -32,6 +32,7 @@ _REPORT = "send us the output of `headrace doctor --json`"
 _ENGINE_PACKAGES = {f"onnxruntime{flavour}" for flavour in ("", "-gpu", "-rocm", "-migraphx", "-openvino", "-training")}
 _GPU_PACKAGES = r"rocm-bindings-hip|cuda-bindings|nvidia-(cuda-runtime|cuda-nvrtc|cublas|cudnn|cufft|curand)(-cu\d+)?"
 _OLDEST_ENGINE = (1, 30)
+_NEWEST_ENGINE_RUN_ON_A_GPU = (1, 32)
 _COPY_BYTES = 64 << 20
 _TF32_SLACK = 100
 
@@ -86,6 +87,8 @@ def doctor(device: flags.DeviceName = "auto", as_json: flags.Json = False) -> in
             findings["self-test"] = _attempt(
                 partial(_self_test, target), _REPORT if "migraphx" in findings else reinstall
             )
+            if findings["self-test"].status == "ok" and "migraphx" not in findings:
+                findings["many inputs"] = _attempt(partial(_many_inputs, target), _REPORT)
     problems = sum(finding.status == "problem" for finding in findings.values())
     rows: list[tuple[str, str, str]] = []
     for name, finding in findings.items():
@@ -164,9 +167,15 @@ def _engine(packages: list[str], fix: str) -> Finding:
     from headrace.engines.ort import probe
 
     version = probe.version()
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_ENGINE:
+    release = tuple(map(int, version.split(".")[:2]))
+    if release < _OLDEST_ENGINE:
         return Finding("problem", "{} is older than {}.{}".format(version, *_OLDEST_ENGINE), fix)
-    return Finding("ok", " ".join([*packages, version]), facts={"version": version, "packages": packages})
+    detail, facts = " ".join([*packages, version]), {"version": version, "packages": packages}
+    if release > _NEWEST_ENGINE_RUN_ON_A_GPU:
+        newest = "{}.{}".format(*_NEWEST_ENGINE_RUN_ON_A_GPU)
+        detail += f" is newer than {newest}, the newest that Headrace has been run with on a GPU"
+        return Finding("note", detail, f"if a model is slower or does not replay, install {newest}", facts)
+    return Finding("ok", detail, facts=facts)
 
 
 def _providers(has_gpu: bool, fix: str) -> Finding:
@@ -218,3 +227,22 @@ def _self_test(name: str) -> Finding:
             return Finding("note", " ".join(f"with the right results, {unreplayed}".split()), _REPORT)
     detail = f"on {session.device.name}: a small model was padded, captured and replayed, with the right results"
     return Finding("ok", detail, facts={"device": session.device.name})
+
+
+def _many_inputs(name: str) -> Finding:
+    """What an engine accepts during a capture changes between its releases, and ranking models meet that first."""
+    from headrace.engines.ort import probe
+
+    what, random = f"a model with {probe.MANY_INPUTS} inputs", np.random.default_rng(0)
+    with Session(probe.many_input_model(), name, graphs=True, cold="device", cache_dir=False) as session:
+        first, second = (
+            {spec.name: random.random((2, 1 + index % 2), np.float32) for index, spec in enumerate(session.inputs)}
+            for _ in range(2)
+        )
+        session.warmup(first)
+        replays = session.stats()["replays"]
+        if not np.array_equal(session.run(second)["y"], np.concatenate(list(second.values()), axis=1)):
+            raise HeadraceError(f"{what} gave a wrong result on {session.device.name}")
+        if session.stats()["replays"] == replays:
+            raise HeadraceError(f"{what} was not replayed. {session.explain()}")
+    return Finding("ok", f"on {session.device.name}: {what} was replayed, with the right result")
