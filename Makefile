@@ -11,7 +11,12 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test check gpu
+OLDEST_ENGINE := $(shell sed -n 's/^cpu = .*onnxruntime>=\([0-9.]*\).*/\1/p' pyproject.toml)
+ENGINE_TESTS := tests/test_engine_version.py tests/engines/test_ort_*.py tests/session/test_shapes.py \
+	tests/session/test_inputs.py tests/dropin/test_inference_session.py tests/dropin/test_install.py
+EXPORTER := optimum-onnx==0.1.0 optimum==2.3.1 transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
+
+.PHONY: run test test-oldest check gpu
 
 run: $(READY)
 ifeq ($(EXTRA),rocm)
@@ -23,13 +28,17 @@ endif
 test: $(VENV)/has-torch $(VENV)/has-hip
 	$(BIN)/python -m pytest $(if $(filter cpu,$(EXTRA)),-n auto --maxprocesses 4 --dist worksteal)
 
+# The second engine is in a folder of its own, which comes first on the path.
+test-oldest: $(VENV)/onnxruntime-$(OLDEST_ENGINE)/ready $(VENV)/has-torch
+	PYTHONPATH=$(abspath $(<D)) EXPECTED_ONNXRUNTIME=$(OLDEST_ENGINE) $(BIN)/python -m pytest -m "not gpu and not hip" $(ENGINE_TESTS)
+
 check: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-gpu: $(VENV)/has-torch
+gpu: $(VENV)/has-torch build/distilgpt2/model.onnx
 	@$(BIN)/python -c "import headrace; headrace.Device('cuda')"
 	$(BIN)/python -m pytest -m gpu
 	mkdir -p build
@@ -50,6 +59,16 @@ $(READY): pyproject.toml setup.py src/headrace/device/_staging.c
 $(VENV)/has-torch: $(READY)
 	$(PIP) "$(TORCH)"
 	touch $@
+
+$(VENV)/onnxruntime-%/ready: $(READY)
+	$(INSTALL) --no-deps --target $(@D) "onnxruntime==$*.*"
+	touch $@
+
+# For the traffic benchmark. The exporter needs an older Transformers than the tests, so it has a folder of its own.
+build/distilgpt2/model.onnx: | $(VENV)/has-torch
+	$(INSTALL) --no-deps --target $(VENV)/exporter $(EXPORTER)
+	PYTHONPATH=$(VENV)/exporter $(BIN)/python -m optimum.commands.optimum_cli export onnx \
+		--model distilbert/distilgpt2 --task text-generation-with-past $(@D)
 
 # AMD's HIP runtime, for tests/hip/standin.py. Without it those tests skip, or fail if STANDIN_REQUIRED is set.
 # Its packages have none in common with PyTorch's, so the two can install at once.

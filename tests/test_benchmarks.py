@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from benchmarks import workloads
+from benchmarks import race, workloads
 from benchmarks.__main__ import main
-from benchmarks.agreement import FLOAT32, TF32, WrongResultError, compare, verify
+from benchmarks.agreement import FLOAT32, TF32, WrongResultError, compare, compare_detections, compare_speech, verify
 from benchmarks.ort_peers import ort_run
 from benchmarks.results import Result
 from benchmarks.suites import latency
@@ -81,6 +81,73 @@ def test_a_result_that_the_next_call_overwrites_is_refused():
     buffer, feeds = np.zeros(2), [{"x": np.ones(2)}, {"x": np.full(2, 2.0)}]
     with pytest.raises(WrongResultError):
         verify("peer", lambda feed: [np.positive(feed["x"], out=buffer)], lambda feed: feed, feeds, TF32)
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_real_traffic_on_the_cpu(monkeypatch, tmp_path, wrong):
+    run, path = hr.Session.run, tmp_path / "results.json"
+    monkeypatch.setattr(hr.Session, "run", lambda *given: {name: array + wrong for name, array in run(*given).items()})
+    assert main(["traffic", "--only", "silero", "--seconds", "0.1", "--device", "cpu", "--json", str(path)]) == wrong
+    document = json.loads(path.read_text())
+    (row,) = document["rows"]
+    assert document["machine"]["traffic_seconds"] == 0.1
+    if wrong:
+        assert "WrongResultError" in row["errors"][0] and not row["figures"]
+    else:
+        figures = {figure["name"]: figure["value"] for figure in row["figures"]}
+        assert {"ORT on the CPU", "over the best peer", "replays in the last third", "builds"} <= set(figures)
+        assert figures["results compared in full"] >= 1
+
+
+def test_peers_get_the_last_requests_and_one_that_has_lost_stops(monkeypatch):
+    clock, sent = [0], {"ours": [], "slow": [], "quick": []}
+    monkeypatch.setattr(race, "perf_counter", lambda: clock[0])
+
+    def episode(rng):
+        state = 0
+        for _ in range(7):
+            state = yield state + rng.random()
+
+    def contender(name, seconds):
+        def run(request):
+            clock[0] += seconds
+            sent[name].append(request)
+            return request
+
+        return run
+
+    thirds = []
+    log = race.drive(contender("ours", 1), episode, 300, 100, lambda: thirds.append(clock[0]))
+    openers = {"slow": lambda: contender("slow", 9), "quick": lambda: contender("quick", 2)}
+    peers = race.race(openers, episode, log, 300, lambda: 0)
+    assert (thirds, len(log.seconds)) == ([200], 300)
+    assert [(name, peer.seconds) for name, peer in peers.items()] == [("quick", [2] * 100), ("slow", [9])]
+    assert sent["quick"][-100:] == sent["ours"][-100:]
+    result = Result("suite", "row")
+    race.report_peers(result, log, peers, target=3)
+    assert (result.figures[-1].value, result.figures[-1].met) == (2, False)
+    assert result.notes == ["slow was stopped after 1 of the 100 requests"]
+
+
+def test_boxes_and_speech_may_differ_only_as_rounding_explains():
+    boxes, speech = np.random.default_rng(0).random((20, 5)), np.ones(2560)
+    compare_detections("peer", [boxes[:0:-1]], [boxes], TF32)
+    for wrong in (boxes[:10], boxes + 0.1, boxes[:0], np.tile(boxes, (2, 1)), boxes * np.nan):
+        with pytest.raises(WrongResultError):
+            compare_detections("peer", [wrong], [boxes], TF32)
+    assert compare_speech("peer", [speech], [speech], TF32)
+    assert not compare_speech("peer", [speech[256:]], [speech], TF32)
+    for wrong in (speech[1280:], -speech):
+        with pytest.raises(WrongResultError):
+            compare_speech("peer", [wrong], [speech], TF32)
+
+
+def test_a_cold_request_is_counted(tmp_path):
+    path = tmp_path / "results.json"
+    assert main(["cost", "--only", "one cold request", "--device", "cpu", "--json", str(path)]) == 0
+    (row,) = json.loads(path.read_text())["rows"]
+    calls, files = (figure["value"] for figure in row["figures"])
+    assert calls >= files == len(row["details"]["calls"]) > 0
 
 
 def test_verdicts():
