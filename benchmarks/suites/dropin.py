@@ -125,7 +125,7 @@ def _new_pages(machine: Machine, result: Result) -> None:
         return lambda page: by_seed.update({page[0]: read(page[1]).txts})
 
     earlier: dict[str, int] = {}
-    hr.install(**{} if machine.gpu else {"device": "cpu"})
+    hr.install(**{} if machine.gpu else {"device": "cpu", "graphs": True})
     try:
         log = drive(
             open_recorded("Headrace"),
@@ -153,7 +153,7 @@ def _new_pages(machine: Machine, result: Result) -> None:
     result.add(f"Headrace, last {len(log.last)}", 1e3 * log.seconds[-LAST_PAGES:].mean(), "ms")
     report_peers(result, log, peers, target=5)
     result.add("Headrace, from the cold start", 1e3 * log.seconds.mean(), "ms")
-    result.add("replays in the last third", 100 * replays / requests, "%")
+    result.add("replays in the last third", 100 * replays / max(requests, 1), "%")
     result.add("builds", builds)
     result.add("pages with the same text", len(shared) - len(wrong))
 
