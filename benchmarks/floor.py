@@ -10,7 +10,7 @@ import onnxruntime as ort
 from cuda.bindings import driver as cu
 
 from benchmarks.bare_cuda import Stream, ok
-from benchmarks.ort_peers import open_session
+from benchmarks.ort_peers import capturable, open_session
 from benchmarks.workloads import Feed
 
 ALIGNMENT = 64
@@ -59,7 +59,7 @@ class BareGraph:
 class Floor(BareGraph):
     def __init__(self, stream: Stream, model: bytes | Path, example: Feed, results: Sequence[np.ndarray]) -> None:
         super().__init__(stream, example, results)
-        self._session = open_session(model, "cuda:0", user_compute_stream=str(int(stream.handle)))
+        self._session = open_session(capturable(model), "cuda:0", user_compute_stream=str(int(stream.handle)))
         self._binding = self._session.io_binding()
         self._inputs.bind(self._binding.bind_input, list(example))
         self._outputs.bind(self._binding.bind_output, [output.name for output in self._session.get_outputs()])

@@ -5,10 +5,13 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 
 from benchmarks.agreement import Runner
 from benchmarks.workloads import Feed
+from headrace.models.onnx.suit import suit
 
 
 def open_session(model: bytes | Path, device: str, **cuda_options: str) -> ort.InferenceSession:
@@ -18,6 +21,14 @@ def open_session(model: bytes | Path, device: str, **cuda_options: str) -> ort.I
     if provider not in session.get_providers():
         raise RuntimeError(f"ONNX Runtime could not load {provider}")
     return session
+
+
+def capturable(model: bytes | Path) -> bytes | Path:
+    """The engine refuses to capture a Concat of over 32 inputs, so its best user would make a tree of one too."""
+    if isinstance(model, Path):
+        return model
+    suit(graph := ir.from_proto(onnx.load_from_string(model)))
+    return ir.to_proto(graph).SerializeToString()
 
 
 def ort_run(model: bytes | Path, device: str, **cuda_options: str) -> Runner:
@@ -35,7 +46,7 @@ def ort_named(model: bytes | Path, device: str, **cuda_options: str) -> Runner:
 
 def ort_graph(model: bytes | Path, example: Feed, results: Sequence[np.ndarray]) -> Runner:
     """IOBinding over fixed device buffers, with `enable_cuda_graph`. `results` gives the output shapes."""
-    session = open_session(model, "cuda:0", enable_cuda_graph="1")
+    session = open_session(capturable(model), "cuda:0", enable_cuda_graph="1")
     binding = session.io_binding()
     inputs = {name: ort.OrtValue.ortvalue_from_numpy(array, "cuda") for name, array in example.items()}
     for name, value in inputs.items():
