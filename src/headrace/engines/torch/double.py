@@ -4,23 +4,33 @@ import copy
 import random
 import threading
 import weakref
-from collections import Counter, OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from enum import Enum
 from functools import partial
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    SimpleNamespace,
+)
 from typing import Any
 
-import numpy as np
 import torch
 from torch._dynamo.eval_frame import OptimizedModule
 
 from headrace.engines.torch.package import Package
 from headrace.engines.torch.watch import (
+    BUFFERS,
     CONTAINERS,
+    FILES,
     GENERATORS,
     SCALARS,
     Watch,
     global_names,
+    is_holder,
     is_machinery,
     is_users,
     join,
@@ -69,10 +79,14 @@ class Double:
         if isinstance(thing, CONTAINERS):
             return self._watch(path, thing, self._container(thing, path))
         if isinstance(thing, tuple):
-            items = [self._copy(item, join(path, index)) for index, item in enumerate(thing)]
-            return tuple(items) if type(thing) is tuple else thing._make(items) if hasattr(thing, "_make") else thing
-        if isinstance(thing, (np.ndarray, *GENERATORS)) and not isinstance(thing, random.SystemRandom):
+            return self._tuple(thing, path)
+        if type(thing) is MappingProxyType:
+            self.originals.add(path, thing)
+            return MappingProxyType({key: self._copy(value, join(path, key)) for key, value in thing.items()})
+        if isinstance(thing, (*BUFFERS, *GENERATORS)) and not isinstance(thing, random.SystemRandom):
             return self._watch(path, thing, copy.deepcopy(thing))
+        if isinstance(thing, FILES) and not thing.closed:
+            return self._watch(path, thing, copy.copy(thing))
         if isinstance(thing, OptimizedModule):
             return self._copy(thing._orig_mod, path)
         if type(thing) is FunctionType:
@@ -85,6 +99,8 @@ class Double:
             )
         if type(thing) is weakref.ref and isinstance(thing(), torch.Tensor | torch.nn.Module):
             return weakref.ref(self._copy(thing(), path))
+        if type(thing) is BuiltinMethodType and isinstance(thing.__self__, CONTAINERS):  # as in `log = seen.append`
+            return getattr(self._copy(thing.__self__, path), thing.__name__)
         if isinstance(thing, Package):
             return thing.again()
         if isinstance(thing, torch.ScriptModule):
@@ -119,20 +135,38 @@ class Double:
         self.copies.look(path, lambda: {name: twin.getattr(name) for name in watched})
         return twin
 
-    def _container(self, thing: Any, path: str) -> Any:
-        if type(thing) not in (*CONTAINERS, OrderedDict, defaultdict, Counter):
+    def _tuple(self, thing: Any, path: str) -> Any:
+        items = [self._copy(item, join(path, index)) for index, item in enumerate(thing)]
+        if (twin := self._blank(thing, tuple, items)) is thing:
             return thing
-        held, twin = thing.copy(), self._keep(thing, thing.copy())
-        twin.clear()
+        return self._attributes(thing, twin, path)
+
+    def _container(self, thing: Any, path: str) -> Any:
+        """Through the built-in base's methods, since a subclass's own may do anything."""
+        base: Any = next(kind for kind in (OrderedDict, defaultdict, *CONTAINERS) if isinstance(thing, kind))
+        if (twin := self._blank(thing, base)) is thing:
+            return thing
         if isinstance(thing, dict):
-            for key, value in held.items():
+            if base is defaultdict:
+                base.__init__(twin, self._copy(vars(base)["default_factory"].__get__(thing), path))
+            for key, value in list(base.items(thing)):
                 is_part = isinstance(key, torch.nn.Module | torch.Tensor)
-                twin[self._copy(key, path) if is_part else key] = self._copy(value, join(path, key))
-        elif isinstance(thing, set):
-            twin.update(held)
+                base.__setitem__(twin, self._copy(key, path) if is_part else key, self._copy(value, join(path, key)))
+        elif base is set:
+            base.update(twin, thing)
         else:
-            twin.extend([self._copy(item, join(path, index)) for index, item in enumerate(held)])
-        return twin
+            items = [self._copy(item, join(path, index)) for index, item in enumerate(list(base.__iter__(thing)))]
+            base.__init__(twin, items, *([thing.maxlen] if base is deque else []))
+        return twin if type(thing) is base else self._attributes(thing, twin, path)
+
+    def _blank(self, thing: Any, base: Any, *arguments: Any) -> Any:
+        """A new object of the same class, made without its constructor; or else the thing itself."""
+        if hasattr(type(thing), "__del__") and not isinstance(thing, torch.nn.Module):  # it would free what both use
+            return thing
+        try:
+            return self._keep(thing, base.__new__(type(thing), *arguments))
+        except TypeError:  # it is written in C
+            return thing
 
     def _function(self, function: Any, path: str) -> Any:
         if function.__code__.co_name == "compile_wrapper":
@@ -164,24 +198,21 @@ class Double:
         if isinstance(thing, torch.nn.Module):
             if "__." not in f"{path}.":  # a scripted container's `__getitem__` leads to its unscripted source
                 self.modules[path if path not in self.modules else f"{path}#{len(self.modules)}"] = thing
-        elif (
-            isinstance(thing, type | Enum)
-            or hasattr(kind, "__del__")
-            or (is_machinery(kind.__module__) and kind is not SimpleNamespace)
-        ):
+        elif isinstance(thing, type | Enum) or (is_machinery(kind.__module__) and not is_holder(thing)):
             return thing
-        try:
-            twin = self._keep(thing, SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind))
-        except TypeError:  # it is written in C
-            return thing
-        if kind.__dictoffset__ and kind is not SimpleNamespace:
-            object.__setattr__(twin, "__dict__", self._copy(vars(thing), path))
-        elif kind is SimpleNamespace:
+        twin = self._blank(thing, SimpleNamespace if isinstance(thing, SimpleNamespace) else object)
+        return thing if twin is thing else self._attributes(thing, twin, path)
+
+    def _attributes(self, thing: Any, twin: Any, path: str) -> Any:
+        kind = type(thing)
+        if isinstance(thing, SimpleNamespace):  # its dict cannot be replaced
             vars(twin).update(self._copy(vars(thing), path))
             self.copies.add(path, vars(twin))
+        elif kind.__dictoffset__:
+            object.__setattr__(twin, "__dict__", self._copy(vars(thing), path))
         for base in kind.__mro__[:-1] if hasattr(kind, "__slots__") else ():
             for name, slot in vars(base).items():
-                if type(slot) is MemberDescriptorType:
+                if type(slot) is MemberDescriptorType and "__slots__" in vars(base):
                     for value in _read(thing, name, name).values():
                         slot.__set__(twin, self._copy(value, join(path, name)))
                     self.originals.look(path, partial(_read, thing, name, name))

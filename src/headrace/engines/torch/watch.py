@@ -1,14 +1,17 @@
 """Noticing that Python state has changed."""
 
+import array
 import dis
+import io
 import random
 import sys
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import is_dataclass
 from functools import lru_cache
 from operator import is_
-from types import CodeType
+from types import CodeType, MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -17,7 +20,12 @@ Look = Callable[[], Mapping[Any, Any]]
 SCALARS = (bool, int, float, complex, str, bytes, type(None))
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 CONTAINERS = (dict, list, set, deque)
+BUFFERS = (np.ndarray, bytearray, array.array)
+FILES = (io.StringIO, io.BytesIO)
+_HOLDING = frozenset({"argparse", "collections", "configparser", "optparse", "queue", "types"})
+"""The standard modules whose objects only hold a program's data."""
 _MACHINERY = sys.stdlib_module_names | {"torch", "numpy", "headrace"}
+_PLAIN = (*CONTAINERS, OrderedDict)
 _UNSPOKEN = ("_modules", "_parameters", "_buffers", "")
 _MARK = "_is_torch_compile"
 """What `torch.compile` leaves on a module that it has called."""
@@ -27,6 +35,11 @@ _MISSING = object()
 def is_machinery(module: object) -> bool:
     """Whether a module, given by name, is one whose own state is no part of a model."""
     return str(module).partition(".")[0] in _MACHINERY
+
+
+def is_holder(thing: object) -> bool:
+    """Whether its class, or a base, is one of the standard library's for holding values in attributes."""
+    return any(base.__module__ in _HOLDING for base in type(thing).__mro__)
 
 
 def is_users(module: object) -> bool:
@@ -65,15 +78,22 @@ class Watch:
         self._looks.append((path, look, dict(look())))
 
     def add(self, path: str, thing: Any) -> None:
-        if isinstance(thing, CONTAINERS) and not thing:
+        if type(thing) in _PLAIN and not thing:
             self._empty.append(thing)
             self._empty_paths.append(path)
-        elif isinstance(thing, dict):
+        elif type(thing) in (dict, OrderedDict, MappingProxyType):
             self.look(path, lambda: thing)
+        elif isinstance(thing, dict):  # a subclass's own methods may count, or make new objects
+            self.look(path, lambda: dict(dict.items(thing)))
         elif isinstance(thing, CONTAINERS):
-            self.look(path, lambda: dict(enumerate(tuple(thing))))
+            base: Any = next(kind for kind in CONTAINERS if isinstance(thing, kind))
+            self.look(path, lambda: dict(enumerate(tuple(base.__iter__(thing)))))
         elif isinstance(thing, np.ndarray):
             self.look(path, lambda: {"": zlib.crc32(thing.tobytes())})
+        elif isinstance(thing, BUFFERS):
+            self.look(path, lambda: {"": zlib.crc32(bytes(thing))})
+        elif isinstance(thing, FILES):
+            self.look(path, lambda: {} if thing.closed else {"": thing.getvalue(), "position": thing.tell()})
         elif isinstance(thing, GENERATORS) and not isinstance(thing, random.SystemRandom):
             self.look(path, lambda: {"": str(generator_state(thing))})
 
@@ -82,8 +102,19 @@ class Watch:
         kept = [name for name in names if not name.startswith("__")]
         self.look(path, lambda: {name: namespace.get(name, _MISSING) for name in kept})
         for name in kept:
-            if isinstance(value := namespace.get(name), (*CONTAINERS, np.ndarray)):
-                self.add(join(path, name), value)
+            self._add_held(join(path, name), namespace.get(name), set())
+
+    def _add_held(self, path: str, thing: Any, seen: set[int]) -> None:
+        """With what a namespace or a dataclass holds, since programs keep their settings in global ones."""
+        if id(thing) in seen or isinstance(thing, type):
+            return
+        seen.add(id(thing))
+        if isinstance(thing, (*CONTAINERS, *BUFFERS)):
+            self.add(path, thing)
+        if (is_holder(thing) or is_dataclass(type(thing))) and type(thing).__dictoffset__:
+            self.add(path, vars(thing))
+            for name, value in list(vars(thing).items()):
+                self._add_held(join(path, name), value, seen)
 
     def changed(self) -> str | None:
         """The path of something that differs from when it was added."""
@@ -91,7 +122,7 @@ class Watch:
             return next((path for path, thing in zip(self._empty_paths, self._empty, strict=True) if thing), None)
         for path, look, then in self._looks:
             now = look()
-            if len(now) != len(then) or not all(map(is_, now.values(), then.values())):
+            if now.keys() != then.keys() or not all(map(is_, now.values(), then.values())):
                 for key in (key for key in [*then, *now] if not (type(key) is str and key == _MARK)):
                     old, new = then.get(key, _MISSING), now.get(key, _MISSING)
                     if old is not new and not (type(old) is type(new) and type(old) in SCALARS and old == new):
