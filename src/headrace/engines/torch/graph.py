@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from headrace.device.calls import model_calls
 from headrace.device.stream import Stream
 from headrace.drivers.gpu import GpuGraph
 from headrace.engines.torch.tensors import running_on
@@ -35,6 +36,7 @@ def keep_workspaces(where: Any) -> None:
             torch._C._cuda_endAllocateToPool(where.index, pool)
 
 
+@model_calls.mark
 def give_back_memory() -> None:
     """Nothing narrower frees the pool of a graph that is gone, or what was cached for a stream."""
     with _allocating:  # the allocator takes the use of a pool for a capture

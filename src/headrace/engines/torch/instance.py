@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from headrace.device.calls import model_calls
 from headrace.device.graph import DriverGraph, Graph
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
@@ -17,6 +18,7 @@ from headrace.errors import CaptureError
 from headrace.shapes.specs import Array
 
 
+@model_calls.mark
 class TorchInstance:
     """The shared one serves requests with the user's model. Any other holds one graph of the double."""
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from headrace.device.calls import model_calls
 from headrace.device.stream import Stream, no_capture
 from headrace.engines.torch.double import Double
 from headrace.engines.torch.frames import Frames
@@ -68,7 +69,10 @@ def as_if_captured() -> Iterator[list[None]]:
             torch.cuda.graphs._cuda_isCurrentStreamCapturing = real
 
 
+@model_calls.mark
 class Model:
+    """A PyTorch model, and what is known about whether graphs may stand in for it."""
+
     def __init__(self, source: Source, where: Any, stream: Stream) -> None:
         self.example, self.where, self._source, self._stream = source.example, where, source, stream
         self.obstacle: str | None = None
@@ -76,6 +80,10 @@ class Model:
         self.names: list[str] = []
         self._requests = threading.RLock()
         self._draws = False
+        self._is_relied_on = False
+        """Whether a graph or an experiment has taken the model's state to be fixed."""
+        self._harmless: set[object] = set()
+        """The shapes at which an audition has shown that no values make a run change anything."""
         self._watches = [self.double.originals]
         self._versioned = [tensor for tensor in self.double.tensors if not tensor.is_inference()]
         for tensor in self._versioned:
@@ -97,13 +105,16 @@ class Model:
         """A user's request. Nothing says that a module may run on two threads, so they take turns."""
         # PyTorch refuses to draw on a GPU while any graph is being captured.
         with no_capture if self._draws and self.where != CPU else nullcontext(), self._requests:
-            before = self._versions()
+            # A look takes as long as the model's state is large. Builds, warm-ups and the lookout make their own.
+            looks = self._is_relied_on and self.obstacle is None and _shapes(inputs) not in self._harmless
+            before = self._versions() if looks else None
             try:
                 return list(map(copy_out, self.pick(self._call(self._source.model, inputs), outputs)))
             finally:
-                if before != self._versions():
-                    self._rule_out("its tensors changed in place during a request")
-                self.notice_changes()
+                if looks:
+                    if before != self._versions():
+                        self._rule_out("its tensors changed in place during a request")
+                    self.notice_changes()
 
     def forward(self, inputs: Named) -> Named:
         """The double, unguarded, for shapes that have passed an audition."""
@@ -119,26 +130,41 @@ class Model:
     def pick(self, results: Named, outputs: Sequence[str]) -> list[Any]:
         if missing := [name for name in outputs if name not in results]:
             raise EngineError(f"the model gave {format_names(list(results))}, but its example gave {missing[0]!r}")
+        if extra := [name for name in results if name not in self.names]:
+            raise EngineError(
+                f"the model gave {format_names(extra)}, which its example did not; a session's outputs are fixed, so "
+                "return the same ones for every request, stacking any whose number varies"
+            )
         return [results[name] for name in outputs]
 
     def rehearse(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
         return self._on_host(lambda: self.double, self.where, feed, outputs)
 
     def rehearse_on_cpu(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+        self._rely()
         return self._on_host(lambda: self._cpu_double, CPU, feed, outputs)
 
     def audition(self, inputs: Named) -> Rehearsal:
         """Rehearse as a capture would run. If nothing reads values, the same holds for all values of these shapes."""
-        captured = self._rehearse(self.double, self.where, inputs, as_if_captured)
+        captured = eager = self._rehearse(self.double, self.where, inputs, as_if_captured)
         if captured.read is not None:
             self._rule_out(captured.read)
         elif captured.asks and self.obstacle is None:
             eager = self._rehearse(self.double, self.where, inputs)
             if not _agree(captured.outputs, _arrays(eager.outputs), OTHER_KERNELS):
                 self._rule_out("it gives another result when it sees a capture")
+        if self.obstacle is None and eager.read is None:
+            self._harmless.add(_shapes(inputs))
         return captured
 
+    def _rely(self) -> None:
+        """Catch up on the looks that requests have left out so far."""
+        if not self._is_relied_on:
+            self._is_relied_on = True
+            self.notice_changes()
+
     def require_capturable(self) -> None:
+        self._is_relied_on = True
         self.notice_changes()
         if self.obstacle is not None:
             raise CaptureError(self.obstacle)
@@ -213,6 +239,10 @@ class Model:
 
 def _closed(model: Any, inputs: Named) -> Any:
     raise ClosedError("the session is closed")
+
+
+def _shapes(inputs: Named) -> object:
+    return frozenset((name, tensor.shape) for name, tensor in inputs.items())
 
 
 def _version(tensor: Any) -> dict[str, int]:
