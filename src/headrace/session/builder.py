@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from headrace.device.stream import no_capture
+from headrace.session.ending import Servant
 
 CAPTURE = True
 Steps = Generator[bool | None, None, None]
@@ -18,11 +19,15 @@ Steps = Generator[bool | None, None, None]
 _OFFER_SECONDS = 0.03
 """How long a capture waits for a caller before other jobs go on."""
 
+before_capture: list[Callable[[], None]] = []
+
 
 @contextmanager
 def capturing() -> Iterator[None]:
     """A collection could destroy another library's graph or session, whose device-wide wait would spoil a capture."""
     with no_capture:
+        for prepare in before_capture:
+            prepare()
         collects = gc.isenabled()
         gc.disable()
         try:
@@ -57,7 +62,7 @@ class Builder:
         with self._changed:
             self._jobs.append(Job(owner, steps))
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="headrace-builder", daemon=True)
+                self._thread = Servant(self._serve, "headrace-builder")
                 self._thread.start()
             self._changed.notify_all()
 

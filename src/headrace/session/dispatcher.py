@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
 from headrace.errors import BusyError, ClosedError, HeadraceError
-from headrace.session.futures import MOST_IN_FLIGHT, Future, Pending, Promise, Results, outcome_of
+from headrace.session.ending import Servant, our_calls
+from headrace.session.futures import MOST_IN_FLIGHT, Chore, Future, Pending, Promise, Results, outcome_of
 from headrace.shapes.specs import format_bytes
 
 WINDOW = 32
@@ -22,14 +23,29 @@ Task = Callable[[], None]
 _END = object()
 
 
+class Place(Protocol):
+    """A request's place in a line."""
+
+    def join(self) -> None: ...
+    def leave(self) -> None: ...
+
+
+class OrderedChore(Chore):
+    """It may wait for those ahead of it, so it joins its line as it is queued: they then reach a worker first."""
+
+    __slots__ = ("place",)
+
+    def __init__(self, finish: Callable[[], Results], nbytes: int, place: Place) -> None:
+        super().__init__(finish, nbytes)
+        self.place = place
+
+
 class _Crew:
     """Threads that share a queue. A Ctrl-C can wedge a `ThreadPoolExecutor`, which also ends with the main thread."""
 
     def __init__(self, role: str, size: int) -> None:
         self.tasks: SimpleQueue[Task | None] = SimpleQueue()
-        self._threads = [
-            threading.Thread(target=self._serve, name=f"headrace-{role}", daemon=True) for _ in range(size)
-        ]
+        self._threads = [Servant(self._serve, f"headrace-{role}") for _ in range(size)]
         for thread in self._threads:
             thread.start()
 
@@ -48,6 +64,7 @@ class _Crew:
             thread.join()
 
 
+@our_calls.mark
 class Dispatcher:
     def __init__(self, most_bytes: int, most: int = MOST_IN_FLIGHT, window: int = WINDOW, devices: int = 1) -> None:
         self._most_bytes, self._most, self._window = most_bytes * devices, most, min(window, most)
@@ -90,8 +107,12 @@ class Dispatcher:
             # Ctrl-C is raised only after calls, so it finds the request either counted and queued, or neither.
             self.count += 1
             self.nbytes += nbytes
-            if crew is not None:
-                crew.tasks.put(land)
+            try:
+                if type(pending) is OrderedChore:
+                    pending.place.join()
+            finally:
+                if crew is not None:
+                    crew.tasks.put(land)
         if crew is None:
             land()
         if not pending.waits:
@@ -105,6 +126,8 @@ class Dispatcher:
                 pending.done.synchronize()
         elif future is not None and (pending.done is not None or not future.cancelled()):
             outcome = outcome_of(pending.finish)
+        if type(pending) is OrderedChore:
+            pending.place.leave()
         self.free(1, pending.nbytes)
         if then is not None:
             then()

@@ -1,28 +1,40 @@
 """The end of a session or a pipeline: by `close`, by being dropped, or at exit."""
 
 import atexit
+import concurrent.futures
 import gc
 import logging
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
-from traceback import walk_stack
-from types import FrameType
 from typing import Any
 
-from headrace.device.device import FORKED
+from headrace.check.watch import watch
+from headrace.device.calls import Calls
+from headrace.device.device import FORKED, Device, copy
+from headrace.device.pool import Lease, Pool
+from headrace.device.scratch import Scratch
+from headrace.device.stream import Event, Stream, no_capture
+from headrace.device.tensor import Tensor
 
-_SERVANTS = ("headrace-builder", "headrace-merger", "headrace-waiter", "headrace-worker")
-"""Threads that an ending waits for."""
 _CLOSED = "the session is closed"
-_LAYERS = ("check", "device", "drivers", "engines", "pipeline", "session")
-_HOLDERS = (*(f"headrace.{layer}." for layer in _LAYERS), "concurrent.futures._base")
-"""Modules whose code may hold a lock or a request that an ending waits for."""
+
+our_calls = Calls()
+"""The ways into code that may hold a lock or a request that an ending waits for. Runners add their own."""
+_FUTURES = (Future, concurrent.futures.wait, concurrent.futures.as_completed)
+for _way_in in (Device, Event, Lease, Pool, Scratch, Stream, Tensor, copy, *_FUTURES):
+    our_calls.mark(_way_in)
+
+
+class Servant(threading.Thread):
+    """A thread that an ending waits for, and that therefore cannot carry one out."""
+
+    def __init__(self, target: Callable[[], None], name: str) -> None:
+        super().__init__(target=target, name=name, daemon=True)
 
 
 class Ending:
@@ -38,11 +50,11 @@ class Ending:
         if self.reason == FORKED or not self._steps:
             return
         self.reason = _CLOSED
-        if _collector.is_on_this_thread() or thread.name.startswith(_SERVANTS):
+        if _collector.is_on_this_thread() or isinstance(thread, Servant):
             self.later()  # some `__del__` has called us, from anywhere at all
         elif thread is not threading.main_thread():
             self.finish()
-        elif _is_inside_a_call(sys._getframe(1)):
+        elif _is_inside_a_call():
             self.later()  # as from a signal handler: the call that it interrupted cannot go on until we return
         else:
             self._finish_aside()
@@ -77,10 +89,9 @@ class Ending:
         done.result()
 
 
-def _is_inside_a_call(frame: FrameType) -> bool:
-    """`close` itself is in the runner, whose own code holds nothing."""
-    modules = {str(outer.f_globals.get("__name__")) for outer, _ in walk_stack(frame)} - {"headrace.session.runner"}
-    return any(module.startswith(_HOLDERS) for module in modules)
+def _is_inside_a_call() -> bool:
+    locks: list[Any] = [no_capture, watch.lock]
+    return our_calls.are_on_this_thread() or any(lock._is_owned() for lock in locks)
 
 
 def end_later(end: Callable[[], None]) -> None:

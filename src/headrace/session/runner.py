@@ -10,7 +10,7 @@ from headrace.device.stream import Stream, as_stream
 from headrace.errors import ClosedError, InputError
 from headrace.session.builder import builder
 from headrace.session.dispatcher import Dispatcher
-from headrace.session.ending import Ending
+from headrace.session.ending import Ending, our_calls
 from headrace.session.futures import Future, Pending, Results
 
 Feed = Mapping[str, Any]
@@ -18,6 +18,7 @@ Outputs = Iterable[str] | None
 To = Literal["host", "device"]
 Wanted = TypeVar("Wanted")
 _PER_THREAD_STREAM = 2
+our_calls.mark(Future)
 
 
 class Streams:
@@ -46,6 +47,11 @@ class Runner(ABC, Generic[Wanted]):
     _start: Callable[[Feed, Wanted, Stream | None, bool], Pending]
     """Its last argument says whether the caller finishes the request at once."""
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if Runner in cls.__bases__:  # a user's subclass may call `close` from its own methods
+            our_calls.mark(cls)
+
     def __init__(self, device: Device, dispatcher: Dispatcher, *ends: Callable[[], None]) -> None:
         """`ends` are the steps of `close`, with the dispatcher's among them."""
         self.device = device
@@ -59,6 +65,7 @@ class Runner(ABC, Generic[Wanted]):
     @abstractmethod
     def _choose(self, outputs: Outputs, to: str) -> Wanted: ...
 
+    @our_calls.mark
     def run(self, feed: Feed, outputs: Outputs = None, *, to: To = "host", stream: Any = None) -> Results:
         """Run one request, and return the outputs by name: arrays, or with `to="device"` tensors.
 
@@ -70,6 +77,7 @@ class Runner(ABC, Generic[Wanted]):
         want = self._everything if outputs is None and to == "host" else self._want(outputs, to)
         return self._start(feed, want, stream if stream is None else self._stream(stream), True).finish()
 
+    @our_calls.mark
     def submit(
         self, feed: Feed, outputs: Outputs = None, *, to: To = "host", stream: Any = None, block: bool = True
     ) -> Future:
@@ -84,6 +92,7 @@ class Runner(ABC, Generic[Wanted]):
             raise ClosedError(self._ending.reason)
         return self._dispatcher.track(self._start(feed, want, given, False), self)
 
+    @our_calls.mark
     def map(
         self, feeds: Iterable[Feed], outputs: Outputs = None, *, to: To = "host", stream: Any = None
     ) -> Iterator[Results]:

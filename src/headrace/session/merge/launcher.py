@@ -3,7 +3,6 @@
 Batches are launched on a thread of their own, so that one caller's Ctrl-C cannot lose another's request.
 """
 
-import threading
 from collections import deque
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ from time import monotonic
 
 from headrace.errors import ClosedError
 from headrace.session.dispatcher import Dispatcher
+from headrace.session.ending import Servant
 from headrace.session.futures import Future, Pending, Results, outcome_of
 from headrace.session.intake import Want
 from headrace.session.merge.batch import Batch, Kind
@@ -35,7 +35,7 @@ class Launcher:
         """Requests less launches, which are what the router counts."""
         self._alarms: SimpleQueue[None] = SimpleQueue()
         self._closed = False
-        self._thread = threading.Thread(target=self._serve, name="headrace-merger", daemon=True)
+        self._thread = Servant(self._serve, "headrace-merger")
         self._thread.start()
 
     def join(self, kind: Kind, want: Want, rows: int, nbytes: int, inputs: list[bytes]) -> Future:
