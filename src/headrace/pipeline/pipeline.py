@@ -2,15 +2,15 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from copy import deepcopy
-from typing import Any
 
 from headrace.device.device import Device
 from headrace.device.stream import Event, Stream
 from headrace.pipeline.itinerary import Itinerary, plan_itinerary
-from headrace.pipeline.trip import Trip, is_on_a_device
+from headrace.pipeline.trip import Trip
+from headrace.pipeline.turns import Line, Turn, number_gates
+from headrace.pipeline.values import own_copy
 from headrace.pipeline.wiring import Step, wire
-from headrace.session.dispatcher import Dispatcher
+from headrace.session.dispatcher import Dispatcher, OrderedChore
 from headrace.session.futures import Chore, Pending
 from headrace.session.intake import check_names, choose_outputs
 from headrace.session.runner import Feed, Outputs, Runner
@@ -57,6 +57,8 @@ class Pipeline(Runner[Itinerary]):
         self._sessions = list(dict.fromkeys(s.step for s in self._stages if isinstance(s.step, Session)))
         self._in_order = any(session._router.traits.needs_order for session in self._sessions)
         self._idle = deque(_Track() for _ in range(_TRACKS))
+        self._gates = number_gates(self._stages)
+        self._line: Line = {}
         self._requests = 0
         self._seen: set[object] = set()
         devices = sorted((session.device for session in self._sessions), key=lambda device: device.driver.is_host)
@@ -68,7 +70,7 @@ class Pipeline(Runner[Itinerary]):
         self._enter()
         for feed in feeds:
             check_names(feed, self._inputs, self._required)
-            self._queue(feed, self._everything, None, True, warm_up=True).finish()
+            self._queue_here(feed, self._everything, None, True, warm_up=True).finish()
             self._seen.add(_shapes(feed))
 
     def explain(self) -> str:
@@ -98,12 +100,30 @@ class Pipeline(Runner[Itinerary]):
         check_names(feed, self._inputs, self._required)
         self._requests += 1
         if not waits and stream is None and not self._in_order and (want.occupies_a_thread or self._is_new(feed)):
-            copies = {name: self._own_copy(value) for name, value in feed.items()}
+            copies = {name: own_copy(value, self.device) for name, value in feed.items()}
             nbytes = sum(getattr(value, "nbytes", 0) for value in copies.values())
-            return Chore(lambda: self._queue(copies, want, None, True).finish(), nbytes)
-        return self._queue(feed, want, stream, waits)
+            if not self._gates:
+                return Chore(lambda: self._queue(copies, want, None, True, None).finish(), nbytes)
+            turn = Turn(self._line, self._gates)
+            return OrderedChore(lambda: self._queue(copies, want, None, True, turn).finish(), nbytes, turn)
+        if self._gates:
+            return self._queue_here(feed, want, stream, waits)
+        return self._queue(feed, want, stream, waits, None)
 
-    def _queue(self, feed: Feed, want: Itinerary, given: Stream | None, waits: bool, warm_up: bool = False) -> Pending:
+    def _queue_here(
+        self, feed: Feed, want: Itinerary, given: Stream | None, waits: bool, warm_up: bool = False
+    ) -> Pending:
+        """On the caller's thread, behind the requests that came before."""
+        turn = Turn(self._line, self._gates)
+        try:
+            turn.join()
+            return self._queue(feed, want, given, waits, turn, warm_up)
+        finally:
+            list(turn.ending)
+
+    def _queue(
+        self, feed: Feed, want: Itinerary, given: Stream | None, waits: bool, turn: Turn | None, warm_up: bool = False
+    ) -> Pending:
         try:
             # One caller who waits stays on one track, where lanes and memory are already in order.
             last = self._idle[-1].last
@@ -115,7 +135,7 @@ class Pipeline(Runner[Itinerary]):
             pending: Pending | None = None
             if want.chain is not None and not warm_up and (given is None or given is streams[0]):
                 pending = want.chain.start(feed, streams[0], given is not None, waits)
-            pending = pending or Trip(want, self.device, streams, given).start(feed, warm_up)
+            pending = pending or Trip(want, self.device, streams, given).start(feed, turn, warm_up)
             track.last = pending.done
             return pending
         finally:
@@ -129,9 +149,6 @@ class Pipeline(Runner[Itinerary]):
             self._seen.clear()
         self._seen.add(shapes)
         return True
-
-    def _own_copy(self, value: Any) -> Any:
-        return self.device.upload(value) if is_on_a_device(value) else deepcopy(value)
 
 
 def _shapes(feed: Feed) -> object:

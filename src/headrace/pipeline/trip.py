@@ -4,25 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from headrace.device.device import Device
-from headrace.device.dlpack import HOST_DEVICES
-from headrace.device.foreign import is_foreign
 from headrace.device.pool import Pools
 from headrace.device.stream import Event, Stream
 from headrace.device.tensor import Tensor
 from headrace.errors import HeadraceError, InputError
 from headrace.pipeline.itinerary import Itinerary, Leg
+from headrace.pipeline.turns import Turn
+from headrace.pipeline.values import host_copy, is_on_a_device, own_copy
 from headrace.pipeline.wiring import Stage
 from headrace.session.futures import Results
 from headrace.session.readout import Flight
 from headrace.session.routes import host_feed
 from headrace.session.session import Session
 from headrace.shapes.specs import format_names
-
-
-def is_on_a_device(value: Any) -> bool:
-    if hasattr(value, "__dlpack_device__"):
-        return isinstance(value, Tensor) or value.__dlpack_device__()[0] not in HOST_DEVICES
-    return is_foreign(value)
 
 
 def _blame(stage: Stage, error: HeadraceError) -> NoReturn:
@@ -74,14 +68,14 @@ class Trip:
         self.nbytes = 0
         self.waits = True
 
-    def start(self, feed: Mapping[str, Any], warm_up: bool = False) -> "Trip":
+    def start(self, feed: Mapping[str, Any], turn: Turn | None, warm_up: bool = False) -> "Trip":
         self._latest = dict.fromkeys(feed, _Made(feed))
         for stream in self._streams:
             stream.wait(self._before)
         for leg in self._itinerary.legs:
             feed = self._feed(leg)
             try:
-                self._run(leg, feed, warm_up)
+                self._run(leg, feed, turn, warm_up)
             except HeadraceError as error:
                 _blame(leg.stage, error)
             except Exception as error:
@@ -112,11 +106,19 @@ class Trip:
                 raise InputError(f"{stage.label}: nothing gave its input {read!r}; the values are {known}")
         return feed
 
-    def _run(self, leg: Leg, feed: dict[str, Any], warm_up: bool) -> None:
+    def _run(self, leg: Leg, feed: dict[str, Any], turn: Turn | None, warm_up: bool) -> None:
         stage, want, branch, alone = leg
         step = stage.step
         if not isinstance(step, Session):
-            made = _Made(_named(stage, step(**feed)))
+            assert turn is not None
+            arguments = host_copy(feed)  # it may write to them
+
+            def call() -> Results:
+                # It may reuse what it returns, so that is copied before its next call.
+                results = _named(stage, step(**arguments))
+                return {name: own_copy(value, self._device, self._given) for name, value in results.items()}
+
+            made = _Made(turn.take(stage, call))
             names: Any = made.values
         elif warm_up and (opaque := step._router.traits.opaque):  # a real run would advance its state
             step.warmup(feed)
