@@ -1,12 +1,16 @@
 """The Headrace session beside a client's, from the first request until after the client has dropped its own."""
 
 import logging
+import os
 import threading
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from headrace.errors import HeadraceError, InputError
+from headrace.device.device import FORKED
+from headrace.errors import ClosedError, HeadraceError, InputError
 from headrace.session.ending import end_later
 from headrace.session.session import Session
 
@@ -25,6 +29,17 @@ class Accelerator:
         self._stats: dict[str, int] = {}
         self._account = ""
         self._lock = threading.RLock()
+        self.async_threads: ThreadPoolExecutor | None = None
+        _alive[self] = None
+
+    def after_fork(self) -> None:
+        """The parent's threads are gone and may have held any lock, so the child never touches the session again."""
+        was_busy = not self._lock.acquire(blocking=False)
+        self._lock, self.async_threads = threading.RLock(), None
+        if self.session is not None or (was_busy and self.opener is not None):
+            _inherited.append(self.session)
+            self.session, self.opener = None, _refuse
+            self._account = f"Left to ONNX Runtime: {FORKED}."
 
     def prepare(self, opener: Callable[[], Session]) -> None:
         self.step_aside("run() was not called with arrays")
@@ -85,6 +100,21 @@ class Accelerator:
 
 
 _recent: deque[Accelerator] = deque(maxlen=MOST_SUMMARIES)
+_alive: weakref.WeakKeyDictionary[Accelerator, None] = weakref.WeakKeyDictionary()
+_inherited: list[Session | None] = []
+"""A forked child keeps its parent's sessions, whose finalizers would take locks and call the driver."""
+
+
+def _refuse() -> Session:
+    raise ClosedError(FORKED)
+
+
+def _after_fork() -> None:
+    for accelerator in list(_alive):
+        accelerator.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def summaries() -> list[dict[str, Any]]:

@@ -59,7 +59,6 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
             self._wishes = choice.check_wishes(wishes.device, **{**wishes.keywords, "cache_dir": cache_dir})
         label = f"<{len(path_or_bytes):,} bytes>" if isinstance(path_or_bytes, bytes) else str(path_or_bytes)
         self._accelerator = Accelerator(label)
-        self._async_threads: ThreadPoolExecutor | None = None
         weakref.finalize(self, self._accelerator.close_later).atexit = False
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
 
@@ -136,9 +135,10 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
             except Exception:
                 log.exception("A run_async callback failed.")
 
-        self._async_threads = self._async_threads or ThreadPoolExecutor(_ASYNC_THREADS, "headrace-async")
+        accelerator = self._accelerator
+        accelerator.async_threads = accelerator.async_threads or ThreadPoolExecutor(_ASYNC_THREADS, "headrace-async")
         try:
-            self._async_threads.submit(work)
+            accelerator.async_threads.submit(work)
         except RuntimeError:  # executors close when the main thread ends, and other threads may go on
             self._accelerator.passed_on["run_async requests after the main thread ended"] += 1
             pass_on()
