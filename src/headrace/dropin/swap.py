@@ -9,6 +9,7 @@ from typing import Any
 from headrace.device.device import Device
 from headrace.dropin import inference_session
 from headrace.dropin.choice import Wishes, check_wishes
+from headrace.dropin.torch_waits import torch_waits
 
 _ORIGINAL = inference_session.OrtSession  # type: ignore[attr-defined]
 
@@ -48,12 +49,14 @@ def install(device: str | Device | None = None, **keywords: Any) -> None:
     """
     InferenceSession._wishes = check_wishes(device, **keywords)
     _replace(_ORIGINAL, InferenceSession)
+    torch_waits.install()
 
 
 def uninstall() -> None:
     """Undo `install`. Sessions that exist stay as they are."""
     InferenceSession._wishes = None  # for the subclasses and aliases that cannot be found
     _replace(InferenceSession, _ORIGINAL)
+    torch_waits.uninstall()
 
 
 def _replace(old: type, new: type) -> None:
