@@ -71,7 +71,7 @@ class Optimised:
             if isinstance(saved := value.const_value, ir.ExternalTensor):
                 value.const_value = self._weight(saved)
         # Exporters leave stale sizes on outputs. A plain run ignores them, but a bound one is refused.
-        for node in model.graph.all_nodes():
+        for node in model.graph:
             for value in node.outputs:
                 if value.shape is not None:
                     value.shape = ir.Shape([None if isinstance(dim, int) else dim for dim in value.shape])
