@@ -18,7 +18,7 @@ from headrace.check.observer import Ledger
 from headrace.check.watch import watch
 from headrace.device import declare, transfer
 from headrace.device.asked import checked
-from headrace.device.foreign import is_foreign, take_in
+from headrace.device.foreign import is_foreign, says_read_only, take_in
 from headrace.device.host import host_array
 from headrace.device.memory import Borrowed, Uses, is_unused
 from headrace.device.pool import Pool, Pools, pinned_lease
@@ -197,6 +197,8 @@ def copy(target: Any, source: Any, *, stream: Any = None) -> Event:
     An ordinary array has been read or written on return. So has a pinned one or another library's tensor, unless
     `stream` is given.
     """
+    if is_foreign(target) and says_read_only(target):
+        raise InputError(transfer.READ_ONLY)
     ends = [end for end in (target, source, stream) if isinstance(end, Tensor | Stream)]
     call = _Copy(ends[0].device if ends else _device_of(target, source), stream)
     return call.run(call.end(target) if is_foreign(target) else target, call.end(source))

@@ -11,6 +11,7 @@ from headrace.errors import InputError
 from headrace.shapes.specs import DType, Shape
 
 HOST_DEVICES = (1, 3, 11)  # ordinary memory, and CUDA's and ROCm's pinned memory
+_READ_ONLY = 1
 
 
 class _Tensor(ctypes.Structure):
@@ -52,6 +53,7 @@ class Foreign(NamedTuple):
     strides: Shape | None
     """In bytes."""
     owner: object
+    read_only: bool
 
 
 @cache
@@ -88,7 +90,9 @@ def read(producer: Any, stream: int | None) -> Foreign:
         raise InputError(f"DLPack type {tensor.code} of {tensor.bits} bits is not supported")
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
-    return Foreign((tensor.data or 0) + tensor.byte_offset, shape, dtype, strides, capsule)
+    name = _name_of(capsule)
+    flags = 0 if name == b"dltensor" else _Versioned.from_address(_pointer_of(capsule, name)).flags
+    return Foreign((tensor.data or 0) + tensor.byte_offset, shape, dtype, strides, capsule, bool(flags & _READ_ONLY))
 
 
 def export(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,16 @@ def is_foreign(value: object) -> bool:
     if isinstance(value, np.ndarray | Tensor):
         return False
     return hasattr(value, "__dlpack_device__") or hasattr(value, "__cuda_array_interface__")
+
+
+def says_read_only(value: Any) -> bool:
+    """By any interface but DLPack, whose older capsules have no flag for it. JAX exports those."""
+    for name in ("__cuda_array_interface__", "__array_interface__"):
+        with suppress(Exception):  # libraries raise all kinds of errors for an interface that a tensor lacks
+            return bool(getattr(value, name)["data"][1])
+    with suppress(TypeError, ValueError, BufferError):
+        return memoryview(value).readonly
+    return False
 
 
 def take_in(value: Any, device: Device, stream: Stream | None) -> tuple[Array | Tensor, Stream | None]:
@@ -48,10 +59,10 @@ def take_in(value: Any, device: Device, stream: Stream | None) -> tuple[Array | 
 
 def _from_interface(value: Any, device: Device) -> tuple[Tensor, Stream | None]:
     interface = value.__cuda_array_interface__
-    address, shape = interface["data"][0], tuple(interface["shape"])
+    (address, read_only), shape = interface["data"], tuple(interface["shape"])
     if interface.get("mask") is not None or (address and not device.driver.owns(address)):
         raise InputError(f"the tensor is masked or is not on {device.name}; move it there first")
-    foreign = dlpack.Foreign(address, shape, np.dtype(interface["typestr"]), interface.get("strides"), value)
+    foreign = dlpack.Foreign(address, shape, np.dtype(interface["typestr"]), interface.get("strides"), value, read_only)
     tensor = _tensor(foreign, device)
     if interface.get("stream") is None:
         return tensor, None
@@ -67,14 +78,16 @@ def _tensor(foreign: dlpack.Foreign, device: Device) -> Tensor:
             if size > 1 and stride != expected:
                 raise InputError("the device tensor is not contiguous; pass a contiguous copy, as from .contiguous()")
             expected *= size
-    return Tensor(device, device.borrow(foreign.address, foreign.owner), foreign.shape, foreign.dtype)
+    memory = device.borrow(foreign.address, foreign.owner)
+    memory.read_only = foreign.read_only
+    return Tensor(device, memory, foreign.shape, foreign.dtype)
 
 
 def _host_view(foreign: dlpack.Foreign) -> Array:
     if 0 in foreign.shape:
         return np.empty(foreign.shape, foreign.dtype)
     interface = {
-        "data": (foreign.address, False),
+        "data": (foreign.address, foreign.read_only),
         "shape": foreign.shape,
         "strides": foreign.strides or None,
         "typestr": f"|V{foreign.dtype.itemsize}",  # the interface has no name for bfloat16

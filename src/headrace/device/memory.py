@@ -59,10 +59,11 @@ class Memory:
 class Borrowed(Memory):
     """Another library's memory. Its owner is kept until our work on it is over."""
 
-    __slots__ = ("_owner", "_waiting")
+    __slots__ = ("_owner", "_waiting", "read_only")
 
     def __init__(self, address: int, owner: object, waiting: deque[tuple[Uses, object]]) -> None:
         self.address, self.uses, self._owner, self._waiting = address, {}, owner, waiting
+        self.read_only = False
 
     def __del__(self) -> None:
         if not all(event is not None and event.finished for event in self.uses.values()):

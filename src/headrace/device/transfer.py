@@ -13,7 +13,7 @@ from headrace.check.observer import Work
 from headrace.check.spans import Span
 from headrace.check.watch import watch
 from headrace.device import declare, staging
-from headrace.device.memory import Memory, forget_finished, last_uses
+from headrace.device.memory import Borrowed, Memory, forget_finished, last_uses
 from headrace.device.pool import BYTE, Lease, pinned_lease
 from headrace.device.stream import Event, Stream
 from headrace.device.tensor import Tensor
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from headrace.device.device import Device
 
 DIRECT = "direct"
+READ_ONLY = "copy() writes to a tensor or a writable array, and this target is read-only"
 _UPLOAD_BLOCK = 32 << 20
 _DOWNLOADS_AHEAD = 3
 
@@ -61,14 +62,22 @@ def copy(target: Array | Tensor, source: Array | Tensor, given: Stream | None, d
 
 
 def _check(target: Array | Tensor, source: Array | Tensor, stream: Stream | None) -> None:
-    if not isinstance(target, Tensor) and not (isinstance(target, np.ndarray) and target.flags.writeable):
+    if not isinstance(target, Tensor | np.ndarray):
         raise InputError(f"copy() writes to a tensor or a writable array, not to this {type(target).__name__}")
+    if _is_read_only(target):
+        raise InputError(READ_ONLY)
     if target.shape != source.shape or target.dtype.newbyteorder("=") != source.dtype.newbyteorder("="):
         came, wanted = (f"{end.dtype} {format_shape(end.shape)}" for end in (source, target))
         raise InputError(f"copy() cannot put {came} into {wanted}; it neither casts nor broadcasts")
     devices = [end.device for end in (target, source) if isinstance(end, Tensor)]
     if stream is not None and devices and stream.device not in devices:
         raise InputError(f"copy() got a stream of {stream.device.name} for a tensor on {devices[0].name}")
+
+
+def _is_read_only(end: Array | Tensor) -> bool:
+    if isinstance(end, Tensor):
+        return isinstance(end.memory, Borrowed) and end.memory.read_only
+    return not end.flags.writeable
 
 
 def _memory_of(end: Array | Tensor) -> Memory | None:
