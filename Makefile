@@ -39,7 +39,7 @@ gpu: $(VENV)/has-torch
 # onnxruntime and onnxruntime-gpu overwrite each other, so a change of extra starts afresh.
 # uv takes a third of pip's time. The pip that comes with Python 3.11 takes twice as long as a new one.
 # The clients come without their requirements, which would bring onnxruntime and PyTorch.
-$(READY): pyproject.toml setup.py src/headrace/device/_staging.c
+$(READY): pyproject.toml setup.py $(wildcard src/headrace/device/*.[ch])
 	$(PYTHON) -m venv $(if $(filter-out $@,$(wildcard $(VENV)/ready-*)),--clear) $(VENV)
 	$(PIP) uv
 	$(INSTALL) "pip>=25" --editable ".[$(EXTRA),dev]"

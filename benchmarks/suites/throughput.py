@@ -1,8 +1,6 @@
 """Many requests in flight from one thread, and models in a chain. A burst's time includes filling and draining."""
 
-import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +14,6 @@ from benchmarks.ort_peers import ort_run
 from benchmarks.results import Result, Row
 from benchmarks.settling import settle
 from benchmarks.workloads import Feed, Workload, chain, encoder, ranker, resnet, upscale
-from headrace.drivers.gil import contention
 from headrace.tune.timing import interleave
 
 THREADS = 8
@@ -94,22 +91,16 @@ def _spinning() -> Iterator[None]:
 
 
 def _beside_a_busy_thread(machine: Machine, result: Result) -> None:
-    """The mean is given too, because a median can fall between the calls that lose the GIL.
-
-    Headrace shortens the switch interval, which helps its peer too, so that is also timed alone.
-    """
+    """The mean is given too, because a median can fall between the calls that lose the GIL."""
     for workload, size in ((ranker(), (8,)), (encoder(), (1, 32))):
         feeds, plain = workload.feeds(8, *size), ort_run(workload.model, machine.device)
         with hr.Session(workload.model, device=machine.device) as session:
             session.warmup(feeds[0])
             settle(session, session.run, feeds)
             plain(feeds[0])
-            while sys.getswitchinterval() == contention.shortened:
-                time.sleep(0.05)
             with _spinning():
-                samples = interleave({"ORT run alone": plain}, feeds, 0.7, rounds=1)
                 verify("Headrace", session.run, plain, feeds, rounding(machine.device))
-                samples |= interleave({"Headrace": session.run, "ORT run beside it": plain}, feeds, 2.5, rounds=4)
+                samples = interleave({"Headrace": session.run, "ORT run": plain}, feeds, 2.5, rounds=4)
         for name, seconds in samples.items():
             result.time(f"{workload.name}, {name}", seconds)
             result.add(f"{workload.name}, {name}, mean", seconds.mean() * 1e6, "us")
@@ -177,5 +168,5 @@ ROWS = [
     Row("resnet, B 32, map", partial(_overlap, resnet, (32,)), needs_gpu=True),
     Row("upscale, 720p, map", partial(_overlap, upscale, ()), needs_gpu=True),
     Row("pipeline of 8 small models, B 8", _pipeline),
-    Row("beside a busy Python thread", _beside_a_busy_thread, needs_gpu=True),  # last: its effect lasts a few seconds
+    Row("beside a busy Python thread", _beside_a_busy_thread, needs_gpu=True),
 ]

@@ -4,6 +4,7 @@ import pytest
 
 import headrace as hr
 from headrace.device import transfer
+from headrace.device.batch import Batch
 from headrace.device.stream import as_stream
 from headrace.session import packing, readout
 from headrace.session.lanes import Lane
@@ -77,12 +78,12 @@ def test_pad_and_slice_copies_are_not_on_the_default_stream(session, monkeypatch
     device, put, used = session.device, packing.put, set()
     feed = {"x": device.upload(FEED["x"])}
     feed["x"].ready.synchronize()
-    monkeypatch.setattr(copies, "put", lambda *arguments: used.add(arguments[-1].handle) or put(*arguments))
+    monkeypatch.setattr(copies, "put", lambda *arguments: used.add(arguments[-1].stream.handle) or put(*arguments))
     prove(session, feed)
     assert len(used) == 1 and used <= set(device.ledger.streams)
     # The CPU driver has no default stream, so one that ours never wait for stands in.
     default = device.stream() if device.driver.is_host else as_stream(device, 0)
-    monkeypatch.setattr(copies, "put", lambda *arguments: put(*arguments[:-1], default))
+    monkeypatch.setattr(copies, "put", lambda *arguments: put(*arguments[:-1], Batch(default)))
     with pytest.raises(hr.RaceError, match="device copy"):
         prove(session, feed)
     default.synchronize()

@@ -1,10 +1,12 @@
 """Scenarios for sessions and pipelines."""
 
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 
 import headrace as hr
+from headrace.device.native_batch import NativeBatch
 from headrace.session import build
 from headrace.session.lanes import Lane
 from tests.check import test_requests as checked
@@ -45,6 +47,12 @@ def a_lane_serves_one_stream_after_another(device):
 def a_request_follows_the_writer_of_its_input(device):
     with open_session(add_one(), device, graphs=False) as session:
         expect(session.run({"x": device.upload(ONES)})["y"] == 2)
+
+
+def a_native_batch_follows_an_event_that_its_driver_cannot_name(device):
+    tensor, batch = ones_after(writer := device.stream()), NativeBatch(device.stream(), SimpleNamespace(kind="other"))
+    batch.wait(writer.record())
+    expect(read(tensor, batch.stream) == 1)
 
 
 def an_eager_request_lies_within_the_callers_stream(device):

@@ -1,8 +1,7 @@
 /* What Python cannot do fast: check and gather many arrays in one call, and copy on several threads.
  * numpy_staging.py has the same functions in NumPy. Nothing here knows a driver. */
-#define PY_SSIZE_T_CLEAN
+#include "_staging.h"
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#include <Python.h>
 #include <numpy/arrayobject.h>
 #include <pthread.h>
 #include <sched.h>
@@ -28,7 +27,7 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 /* One array on its way into the block. A row is everything from the innermost padded axis inward. */
-typedef struct {
+typedef struct Item {
     const char *source;
     int64_t start, size, itemsize, constant, constant_axes;
     const npy_intp *shape;
@@ -155,7 +154,7 @@ static void reset_team(void) {
     for (int i = 0; i < MAX_HELPERS; i++) pthread_cond_init(&team.helpers[i].woken, NULL);
 }
 
-static int64_t now(void) {
+int64_t now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * 1000000000LL + time.tv_nsec;
@@ -214,36 +213,31 @@ static void pause_briefly(int *turns) {
     else sched_yield(); /* the thread that we wait for may need this core */
 }
 
-static int send_range(PyObject *send, int64_t start, int64_t end) {
-    PyObject *result = send == Py_None ? Py_NewRef(send) : PyObject_CallFunction(send, "LL", start, end - start);
-    Py_XDECREF(result);
-    return result != NULL;
+static int64_t extent(const Gather *gather) {
+    const Item *first = gather->items, *last = first + gather->count - 1;
+    return gather->count ? last->start + last->size - first->start : 0;
 }
 
-/* Writes the items, and calls send(offset, size) for each chunk as soon as it is whole. */
-static PyObject *run(char *target, Item *items, int64_t count, int threads, PyObject *send) {
-    if (!count) Py_RETURN_NONE;
-    int64_t start = items[0].start, end = items[count - 1].start + items[count - 1].size, size = end - start;
-    if (size < 2 * BYTES_PER_THREAD) {
-        for (Item *item = items; item < items + count; item++) write_item(item, target + item->start, 0, item->size, 0);
-        return send_range(send, start, end) ? Py_NewRef(Py_None) : NULL;
-    }
+int write_gather(const Gather *gather, char *target, int threads, Send send, void *context) {
+    if (!gather->count) return 1;
+    Item *items = gather->items;
+    int64_t count = gather->count, start = items[0].start, size = extent(gather), end = start + size;
     int helpers = MIN(MIN(threads - 1, MAX_HELPERS), size / BYTES_PER_THREAD - 1), sending = 1, turns = 0;
     int64_t piece = size < 1024 * KIB ? 16 * KIB : size < 8192 * KIB ? 32 * KIB : 128 * KIB;
     int64_t chunk = MAX(768 * KIB, MIN(size / 16, 4096 * KIB)), sent = start, whole = 0;
     Job job = {target, items, count, start, end, piece, (size + piece - 1) / piece, .streaming = 1};
-    if (!(job.finished = calloc(job.pieces, sizeof *job.finished))) return PyErr_NoMemory();
-    Py_BEGIN_ALLOW_THREADS
+    if (size < 2 * BYTES_PER_THREAD || !(job.finished = calloc(job.pieces, sizeof *job.finished))) {
+        for (Item *item = items; item < items + count; item++) write_item(item, target + item->start, 0, item->size, 0);
+        return !send || send(context, start, end);
+    }
     int helped = helpers > 0 && !atomic_flag_test_and_set(&team.taken);
     if (helped) call_team(&job, helpers);
     for (int working = 1; whole < job.pieces;) {
         if (!(working = working && write_next_piece(&job))) pause_briefly(&turns);
         while (whole < job.pieces && atomic_load_explicit(job.finished + whole, memory_order_acquire)) whole++;
         int64_t ready = start + whole * piece;
-        if (sending && send != Py_None && ready - sent >= chunk && whole < job.pieces) {
-            Py_BLOCK_THREADS
-            sending = send_range(send, sent, ready);
-            Py_UNBLOCK_THREADS
+        if (sending && send && ready - sent >= chunk && whole < job.pieces) {
+            sending = send(context, sent, ready);
             sent = ready;
         }
     }
@@ -252,9 +246,33 @@ static PyObject *run(char *target, Item *items, int64_t count, int threads, PyOb
         while (team.inside) pause_briefly(&turns);
         atomic_flag_clear(&team.taken);
     }
-    Py_END_ALLOW_THREADS
     free(job.finished);
-    return sending && send_range(send, sent, end) ? Py_NewRef(Py_None) : NULL;
+    return sending && (!send || send(context, sent, end));
+}
+
+/* A Python function to call with each chunk's offset and size, and the thread's state while it lacks the GIL. */
+typedef struct {
+    PyObject *function;
+    PyThreadState *thread;
+    int64_t end;
+} Callback;
+
+static int call_back(void *context, int64_t start, int64_t end) {
+    Callback *callback = context;
+    if (callback->thread) PyEval_RestoreThread(callback->thread);
+    PyObject *result = PyObject_CallFunction(callback->function, "LL", start, end - start);
+    Py_XDECREF(result);
+    callback->thread = end < callback->end ? PyEval_SaveThread() : NULL;
+    return result != NULL;
+}
+
+static PyObject *run(const Gather *gather, char *target, int threads, PyObject *send) {
+    if (!gather->count) Py_RETURN_NONE;
+    int64_t size = extent(gather);
+    Callback callback = {send, size < 2 * BYTES_PER_THREAD ? NULL : PyEval_SaveThread(), gather->items->start + size};
+    int sent = write_gather(gather, target, threads, send == Py_None ? NULL : call_back, &callback);
+    if (callback.thread) PyEval_RestoreThread(callback.thread);
+    return sent ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *copy(PyObject *module, PyObject *arguments) {
@@ -264,7 +282,7 @@ static PyObject *copy(PyObject *module, PyObject *arguments) {
     PyObject *send;
     if (!PyArg_ParseTuple(arguments, "KKLiO", &target, &source, &size, &threads, &send)) return NULL;
     Item item = {(char *)source, .size = size, .axis = -1, .landed = send == Py_None};
-    return run((char *)target, &item, size > 0, threads, send);
+    return run(&(Gather){&item, size > 0}, (char *)target, threads, send);
 }
 
 /* Reads one entry of the table: index, offset, itemsize, constant, constant axes, rank, then the padded shape. */
@@ -282,25 +300,51 @@ static int describe(Item *item, PyArrayObject *array, const int64_t *entry) {
     return 1;
 }
 
-static PyObject *gather(PyObject *module, PyObject *arguments) {
-    unsigned long long target;
-    PyObject *arrays, *table, *send, *result = NULL;
-    int threads;
-    if (!PyArg_ParseTuple(arguments, "KO!SiO", &target, &PyList_Type, &arrays, &table, &threads, &send)) return NULL;
+int prepare_gather(Gather *gather, PyObject *arrays, PyObject *table) {
+    *gather = (Gather){NULL, 0};
+    if (!PyList_Check(arrays) || !PyBytes_Check(table)) return PyErr_BadArgument();
     const int64_t *entry = (int64_t *)PyBytes_AS_STRING(table), *end = entry + PyBytes_GET_SIZE(table) / 8;
-    Py_ssize_t total = PyList_GET_SIZE(arrays), count = 0;
-    Item *items = PyMem_New(Item, total + 1);
-    if (!items) return PyErr_NoMemory();
+    Py_ssize_t total = PyList_GET_SIZE(arrays);
+    if (!(gather->items = PyMem_New(Item, total + 1))) return PyErr_NoMemory() != NULL;
     for (; entry < end && entry[0] < total; entry += 6 + entry[5]) {
         PyObject *array = PyList_GET_ITEM(arrays, entry[0]);
         if (array == Py_None) continue;
-        if (!describe(items + count, (PyArrayObject *)array, entry)) break;
-        count += items[count].size > 0;
+        if (!describe(gather->items + gather->count, (PyArrayObject *)array, entry)) break;
+        gather->count += gather->items[gather->count].size > 0;
     }
     if (entry < end) PyErr_SetString(PyExc_ValueError, "an array does not fit its place in the block");
-    else result = run((char *)target, items, count, threads, send);
-    PyMem_Free(items);
+    return entry >= end;
+}
+
+static PyObject *gather(PyObject *module, PyObject *arguments) {
+    unsigned long long target;
+    PyObject *arrays, *table, *send;
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "KOOiO", &target, &arrays, &table, &threads, &send)) return NULL;
+    Gather gather;
+    PyObject *result = prepare_gather(&gather, arrays, table) ? run(&gather, (char *)target, threads, send) : NULL;
+    PyMem_Free(gather.items);
     return result;
+}
+
+/* Copies the first `axes` axes of the array, each element of which is `run` bytes in a row. Returns the target's end. */
+static char *copy_axes(char *to, const char *from, const npy_intp *shape, const npy_intp *strides, int axes, size_t run) {
+    if (!axes) return (char *)memcpy(to, from, run) + run;
+    for (npy_intp i = 0; i < *shape; i++) to = copy_axes(to, from + i * *strides, shape + 1, strides + 1, axes - 1, run);
+    return to;
+}
+
+/* NumPy's own copy gives up the GIL for more than 500 elements. */
+static PyObject *clone_array(PyObject *module, PyObject *argument) {
+    PyArrayObject *array = (PyArrayObject *)argument;
+    if (!PyArray_Check(argument) || PyDataType_REFCHK(PyArray_DESCR(array))) return PyErr_BadArgument(), NULL;
+    PyArrayObject *result = (PyArrayObject *)PyArray_NewLikeArray(array, NPY_CORDER, NULL, 0);
+    if (!result || !PyArray_SIZE(array)) return (PyObject *)result;
+    int axes = PyArray_NDIM(array);
+    npy_intp run = PyArray_ITEMSIZE(array);
+    while (axes && PyArray_STRIDE(array, axes - 1) == run) run *= PyArray_DIM(array, --axes);
+    copy_axes(PyArray_DATA(result), PyArray_DATA(array), PyArray_DIMS(array), PyArray_STRIDES(array), axes, run);
+    return (PyObject *)result;
 }
 
 static PyObject *inspect(PyObject *module, PyObject *arguments) {
@@ -340,7 +384,8 @@ other:
 }
 
 static PyMethodDef methods[] = {
-    {"copy", copy, METH_VARARGS}, {"gather", gather, METH_VARARGS}, {"inspect", inspect, METH_VARARGS}, {NULL}};
+    {"copy", copy, METH_VARARGS}, {"gather", gather, METH_VARARGS}, {"inspect", inspect, METH_VARARGS},
+    {"clone", clone_array, METH_O}, {"submit", submit, METH_VARARGS}, {NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_staging", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__staging(void) {

@@ -4,9 +4,13 @@ from collections.abc import Callable
 from typing import Protocol
 
 from headrace.device.stream import Stream
+from headrace.drivers.protocol import Handle
 
 
 class Graph(Protocol):
+    handle: Handle
+    """The driver's graph. A native batch launches this, and does not call `launch`."""
+
     def launch(self, stream: Stream) -> None:
         """On any stream of its device. Two launches of one graph must be ordered."""
 
@@ -23,13 +27,13 @@ class DriverGraph:
     def __init__(self, record: Callable[[], object], stream: Stream) -> None:
         self._device, driver = stream.device, stream.device.driver
         try:
-            self._handle = driver.capture(record, stream.handle)
+            self.handle = driver.capture(record, stream.handle)
         except BaseException:
             stream.handle = stream.device.ledger.add_stream(driver.recover(stream.handle))
             raise
 
     def launch(self, stream: Stream) -> None:
-        self._device.driver.launch(self._handle, stream.handle)
+        self._device.driver.launch(self.handle, stream.handle)
 
     def close(self) -> None:
-        self._device.driver.destroy_graph(self._handle)
+        self._device.driver.destroy_graph(self.handle)

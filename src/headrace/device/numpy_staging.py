@@ -42,6 +42,10 @@ def gather(target: int, arrays: list[Any], table: bytes, threads: int, send: Sen
         send(written[0], written[-1] - written[0])
 
 
+def clone(array: Array) -> Array:
+    return array.copy()
+
+
 def copy(target: int, source: int, size: int, threads: int, send: Send | None) -> None:
     ctypes.memmove(target, source, size)
     if size and send is not None:

@@ -6,16 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 
 try:
-    from headrace.device._staging import copy, gather, inspect
+    from headrace.device._staging import clone, copy, gather, inspect, submit
 
     IS_NATIVE = True
 except ImportError:
-    from headrace.device.numpy_staging import copy, gather, inspect
+    from headrace.device.numpy_staging import clone, copy, gather, inspect
 
     IS_NATIVE = False
     logging.getLogger("headrace").warning("The native module is missing; reinstall with a C compiler for full speed.")
 
-__all__ = ["IS_NATIVE", "THREADS", "copy", "gather", "inspect"]
+__all__ = ["IS_NATIVE", "THREADS", "clone", "copy", "gather", "inspect", "submit"]
 
 
 def cpu_allowance(cgroups: Path = Path("/sys/fs/cgroup")) -> float:

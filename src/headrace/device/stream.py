@@ -19,10 +19,11 @@ no_capture = threading.RLock()
 class Event:
     """A point in a stream's work. It is recorded once, so it always means the same point."""
 
-    __slots__ = ("device", "finished", "handle", "stream")
+    __slots__ = ("device", "finished", "handle", "stream", "succeeded")
 
-    def __init__(self, device: Device, stream: Stream | None) -> None:
-        self.device, self.stream, self.finished = device.usable(), stream, False
+    def __init__(self, device: Device, stream: Stream | None, record: bool = True) -> None:
+        self.device, self.stream = device.usable(), stream
+        self.finished = self.succeeded = False
         try:
             handle = device.spare_events.pop()
         except IndexError:
@@ -30,7 +31,7 @@ class Event:
         self.handle = handle
         if stream is None:
             device.driver.record_all(handle)
-        else:
+        elif record:  # otherwise a native batch does
             device.driver.record(handle, stream.handle)
 
     def done(self) -> bool:
@@ -40,7 +41,9 @@ class Event:
 
     def synchronize(self) -> None:
         """Block until the work before this event is done, and raise its error if it failed."""
-        self.device.usable().driver.synchronize(self.handle)
+        device = self.device.usable()
+        if not self.succeeded:
+            device.driver.synchronize(self.handle)
         self.finished = True
 
     def __del__(self) -> None:

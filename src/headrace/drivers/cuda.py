@@ -1,7 +1,9 @@
 """What is particular to NVIDIA. The runtime API uses the primary context, which the engines share."""
 
+import ctypes
 from typing import Any
 
+from headrace.drivers.entry_points import CUDA
 from headrace.drivers.gpu import GpuDriver, Runtime
 from headrace.drivers.protocol import Handle
 from headrace.errors import CaptureError, DeviceError
@@ -44,6 +46,10 @@ class CudaDriver(GpuDriver):
         _, device = driver.cuDeviceGet(index)
         _, self._context = driver.cuDevicePrimaryCtxRetain(device)
         self.description = driver.cuDeviceGetName(128, device)[1].split(b"\0")[0].decode()
+        self.entry_points = CUDA.table(ctypes.CDLL("libcuda.so.1"), int(self._context))
+
+    def native_error(self, function: int, status: int) -> DeviceError:
+        return self._failure(CUDA[function], self._driver_api.CUresult(status))
 
     def allocate_pinned(self, size: int) -> int:
         address = super().allocate_pinned(size)

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from headrace.drivers.gil import DEFAULT_INTERVAL, contention
 from headrace.drivers.protocol import Driver, Handle
 from headrace.errors import CaptureError, CaptureInterruptedError, DeviceError, OutOfMemoryError
 
@@ -64,6 +63,8 @@ class GpuDriver(ABC):
     dlpack_device: tuple[int, int]
     default_streams: tuple[int, ...]
     is_host = False
+    entry_points: bytes
+    """What `EntryPoints.table` gives for this device."""
     _own_faults: tuple[str, ...] = ("not permitted when stream is capturing",)
     """Words in the error of work that spoiled its own capture."""
 
@@ -79,11 +80,26 @@ class GpuDriver(ABC):
     def _adopt_tables(self, graph: Any, tables: list[int], stream: int) -> None:
         """Make the graph independent of host memory, adding the device memory that this takes to `tables`."""
 
+    @abstractmethod
+    def native_error(self, function: int, status: int) -> DeviceError:
+        """For the status that native code got from the entry point with this index."""
+
+    def event_address(self, event: Handle) -> int:
+        """For native code that orders a stream after the event; 0 if there is nothing left to wait for."""
+        return int(event)
+
+    def prepare_record(self, event: Handle, stream: int) -> int:
+        """The address of an event that native code is about to record on the stream."""
+        return int(event)
+
     def _error(self, name: str, status: Any) -> DeviceError:
+        return self._failure(self.kind + name, status)
+
+    def _failure(self, function: str, status: Any) -> DeviceError:
         self._api.GetLastError()
         kind = OutOfMemoryError if int(status) == _OUT_OF_MEMORY else DeviceError
         lost = "; the GPU is lost until this process restarts" if int(status) in _FATAL else ""
-        return kind(f"{self.kind}{name} failed on {self.kind}:{self.index} with {status.name}{lost}")
+        return kind(f"{function} failed on {self.kind}:{self.index} with {status.name}{lost}")
 
     def _call(self, name: str, *arguments: Any) -> Any:
         status, *values = getattr(self._api, name)(*arguments)
@@ -123,14 +139,11 @@ class GpuDriver(ABC):
     def destroy_event(self, event: Handle) -> None:
         self._call("EventDestroy", event)
 
-    # The five calls of a warm request skip `_call`, which would double their cost.
+    # The five calls that requests make most skip `_call`, which would double their cost.
 
     def record(self, event: Handle, stream: int) -> None:
-        started = time.perf_counter()
         if status := self._api.EventRecord(event, stream)[0]:
             raise self._error("EventRecord", status)
-        if (seconds := time.perf_counter() - started) >= DEFAULT_INTERVAL or contention.delays:
-            contention.note(seconds)
 
     def wait_event(self, stream: int, event: Handle) -> None:
         if status := self._api.StreamWaitEvent(stream, event, 0)[0]:

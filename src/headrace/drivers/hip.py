@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.drivers import rocm
+from headrace.drivers.entry_points import HIP
 from headrace.drivers.gpu import PORTABLE, RELAXED, GpuDriver, GpuGraph, Runtime
 from headrace.drivers.hip_graph import copied_addresses, node_kinds
 from headrace.errors import CaptureError, DeviceError, OutOfMemoryError
@@ -52,6 +53,17 @@ class HipDriver(GpuDriver):
         self._stretches: defaultdict[int, Stretch] = defaultdict(Stretch)
         self._waiter = ThreadPoolExecutor(1, f"headrace-hip:{index}", self._allow_during_captures)
         self._next_wait: Future[None] | None = None
+        self.entry_points = HIP.table(self._rocm.library, index)
+
+    def native_error(self, function: int, status: int) -> DeviceError:
+        return self._failure(HIP[function], self._rocm.bindings.hipError_t(status))
+
+    def event_address(self, event: HipEvent) -> int:
+        return 0 if event.stretch.is_done else int(event.native)
+
+    def prepare_record(self, event: HipEvent, stream: int) -> int:
+        event.stretch, event.device_wait = self._stretches[stream], None
+        return int(event.native)
 
     def allocate_pinned(self, size: int) -> int:
         return int(self._call("HostMalloc", size, PORTABLE | _COHERENT))

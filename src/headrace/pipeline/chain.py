@@ -9,6 +9,7 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
+from headrace.device.batch import Batch
 from headrace.device.staging import inspect
 from headrace.device.stream import Stream
 from headrace.pipeline.wiring import Stage
@@ -109,22 +110,22 @@ class Chain:
         return links
 
     def _queue(self, links: list[_Link], lanes: list[Lane], values: list[Any], stream: Stream, waits: bool) -> Flight:
-        driver, first, last = stream.device.driver, links[0], links[-1]
+        batch, first, last = Batch(stream), links[0], links[-1]
         for link, lane in zip(links, lanes, strict=True):
             lane.move_to(stream)
             if link is first:
                 assert first.plan.bucket.packing is not None
-                held = first.plan.bucket.packing.load(values, (), waits, lane.inputs, stream, first.router.pools)
+                held = first.plan.bucket.packing.load(values, (), waits, lane.inputs, batch, first.router.pools)
             for giver, source, target, constant, constants, copies, repeats in link.handovers:
                 target += lane.inputs
                 if constants:
-                    driver.fill(target, constant, constants, stream.handle)
-                put(copies, target, lanes[giver].outputs + source, stream)
+                    batch.fill(target, constant, constants)
+                put(copies, target, lanes[giver].outputs + source, batch)
                 if repeats:
-                    put(repeats, target, target, stream)
+                    put(repeats, target, target, batch)
             lane.launch(stream)
         readout = last.plan.readouts.get(self._want) or last.plan.readout(self._want)
-        flight = readout.start(lanes[-1].outputs, held, stream, last.router.pools)
+        flight = readout.start(lanes[-1].outputs, held, batch, last.router.pools)
         for lane in lanes:
             lane.last = flight.done
         return flight

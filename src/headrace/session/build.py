@@ -8,6 +8,7 @@ from time import perf_counter
 import numpy as np
 
 from headrace.check.spans import Span
+from headrace.device.batch import Batch
 from headrace.device.pool import Pools
 from headrace.device.tensor import Tensor
 from headrace.engines.protocol import Engine, Instance
@@ -116,7 +117,7 @@ class Build:
             inputs = routes.engine_inputs(self._engine.traits, self._packing.tensors(lane.buffers[0], stream), [])
             lane.binding = run = lane.instance.bind(inputs, outputs)
             other_values = [np.require(variant(array), None, "C") for array in self._sample]
-            self._packing.load(other_values, (), False, lane.inputs, stream, self._pools)
+            self._packing.load(other_values, (), False, lane.inputs, Batch(stream), self._pools)
             bucket.launch_seconds = warm(lane)
         yield CAPTURE
         yield from record(lane, lane.instance, run)
@@ -148,7 +149,7 @@ class Build:
             lane.last = None
             mapped.load(self._sample)
             mapped.launch(lane.stream)
-            mapped.depart(Plan((), 0, self._bucket).readout(self._want), lane.stream, self._pools).finish()
+            mapped.depart(Plan((), 0, self._bucket).readout(self._want), Batch(lane.stream), self._pools).finish()
 
         try:
             tensors, outputs = mapped.tensors()

@@ -6,7 +6,9 @@ from headrace.check.observer import Work
 from headrace.check.spans import Span
 from headrace.check.watch import watch
 from headrace.device import declare
+from headrace.device.batch import Batch
 from headrace.device.graph import Graph
+from headrace.device.native_batch import NativeBatch, open_batch
 from headrace.device.stream import Stream
 
 
@@ -16,6 +18,17 @@ class Compute:
         self.stream, self.reads, self.writes = stream, reads, writes
         self.binding: Callable[[], None] | None = None
         self.graph: Graph | None = None
+
+    def batch(self, stream: Stream) -> Batch:
+        """For a request that launches this. The engine's own call cannot be held back, as a graph's launch can."""
+        return Batch(stream) if self.graph is None else open_batch(stream)
+
+    def add_to(self, batch: Batch) -> None:
+        if isinstance(batch, NativeBatch):
+            assert self.graph is not None
+            batch.launch(self.graph)
+        else:
+            self.launch(batch.stream)
 
     def launch(self, stream: Stream) -> None:
         """The graph, or until there is one the engine's call."""

@@ -8,6 +8,7 @@ from operator import attrgetter
 from headrace.check.observer import Work
 from headrace.check.spans import private_span
 from headrace.check.watch import watch
+from headrace.device.batch import Batch
 from headrace.device.pool import Lease
 from headrace.device.stream import Event, Stream, no_capture
 from headrace.engines.protocol import Instance, Reusable
@@ -41,10 +42,10 @@ class Lane(Compute):
         self.inputs = self.outputs = self.nbytes = self.instance_bytes = self.turn = 0
         self.working_memory = private_span()
 
-    def move_to(self, stream: Stream) -> None:
+    def move_to(self, stream: Stream, batch: Batch | None = None) -> None:
         """Start a request on `stream`, after the lane's last one. The caller holds the lock, and then sets `last`."""
         if self.on is not stream:
-            stream.wait(self.last or self.on.record())
+            (batch or stream).wait(self.last or self.on.record())
         self.on, self.last = stream, None
 
     def unmap(self) -> None:

@@ -14,9 +14,11 @@ import numpy as np
 from headrace.check.observer import Work
 from headrace.check.spans import Span
 from headrace.check.watch import watch
+from headrace.device.batch import Batch
 from headrace.device.memory import is_unused
 from headrace.device.pool import Lease, Pools
-from headrace.device.stream import Event, Stream
+from headrace.device.staging import clone
+from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.session.compute import Compute
 from headrace.session.futures import Results
@@ -33,7 +35,7 @@ class Mapped(Compute):
     def __init__(
         self, packing: Packing, outputs: Mapping[str, Place], pools: Pools, stream: Stream, working_memory: Span
     ) -> None:
-        self._packing, self._places = packing, outputs
+        self._packing, self._places, self._traffic = packing, outputs, pools.traffic
         self._start = -(-packing.size // ALIGNMENT) * ALIGNMENT
         size = Layout([place.shape for place in outputs.values()], [place.dtype for place in outputs.values()]).size
         self.block: Lease = pools.pinned.take(self._start + size)
@@ -57,15 +59,20 @@ class Mapped(Compute):
     def is_free(self) -> bool:
         return self._reader() is None and is_unused(self.block.uses, self.block.pool.device)
 
-    def load(self, values: list[Any]) -> None:
-        self._packing.gather(values, self.block.address, self._packing.size, None)
+    def load(self, values: list[Any], batch: Batch | None = None) -> None:
+        block, packing = self.block.address, self._packing
+        packing.gather(values, block, packing.size, 0, batch or Batch(self.stream), self._traffic)
 
     def launch(self, stream: Stream) -> None:
         self.block.uses[stream] = None
         Compute.launch(self, stream)
 
-    def depart(self, readout: Readout, stream: Stream, pools: Pools) -> Flight:
-        self.block.uses[stream] = done = Event(stream.device, stream)
+    def add_to(self, batch: Batch) -> None:
+        self.block.uses[batch.stream] = None
+        Compute.add_to(self, batch)
+
+    def depart(self, readout: Readout, batch: Batch, pools: Pools, blocks: bool = False) -> Flight:
+        self.block.uses[batch.stream] = done = batch.submit(blocks)
         flight = _MappedFlight(readout, done, {}, [], [], pools)
         flight.views, flight.span, self._reader = self.outputs, self.writes[0], weakref.ref(flight)
         return flight
@@ -82,5 +89,5 @@ class _MappedFlight(Flight):
         results = {}
         for name, place, shape in self._readout.on_host:
             view = self.views[name]
-            results[name] = (view if shape == place.shape else view[_corner(shape)]).copy()
+            results[name] = clone(view if shape == place.shape else view[_corner(shape)])
         return results

@@ -1,15 +1,16 @@
 """Getting a request's inputs, padded, into one block of device memory."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from headrace.check.observer import Work
 from headrace.check.spans import Span
 from headrace.check.watch import watch
 from headrace.device import declare
+from headrace.device.batch import Batch
 from headrace.device.memory import Memory, last_uses
-from headrace.device.pool import Pools, pinned_lease
-from headrace.device.staging import THREADS, gather
+from headrace.device.pool import Pools, Traffic, pinned_lease
+from headrace.device.staging import THREADS
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.shapes.layout import Layout
@@ -20,13 +21,12 @@ _DIRECT_FROM = 256 << 10
 """A smaller pinned input is cheaper to gather than to upload on its own."""
 
 
-def put(copies: Iterable[Rows], target: int, source: int, stream: Stream) -> None:
-    driver = stream.device.driver
+def put(copies: Iterable[Rows], target: int, source: int, batch: Batch) -> None:
     for to, to_pitch, start, start_pitch, width, rows in copies:
         if rows == 1:
-            driver.copy(target + to, source + start, width, stream.handle)
+            batch.copy(target + to, source + start, width)
         else:
-            driver.copy_rows(target + to, to_pitch, source + start, start_pitch, width, rows, stream.handle)
+            batch.copy_rows(target + to, to_pitch, source + start, start_pitch, width, rows)
 
 
 class Packing:
@@ -43,20 +43,20 @@ class Packing:
         return [Tensor(stream.device, block, place.shape, place.dtype, place.offset) for place in self.places]
 
     def load(
-        self, values: list[Any], on_device: Sequence[int], waits: bool, target: int, stream: Stream, pools: Pools
+        self, values: list[Any], on_device: Sequence[int], waits: bool, target: int, batch: Batch, pools: Pools
     ) -> list[Memory]:
         """Queue the copies, and return the memory that they read.
 
         `on_device` indexes the tensors among the values. If the caller `waits`, pinned arrays are read in place.
         """
-        direct = on_device
+        direct, stream = on_device, batch.stream
         if waits and self._large:
             pinned = [
                 i for i in self._large if (lease := pinned_lease(values[i])) and lease.pool.device is stream.device
             ]
             direct = [*on_device, *pinned]
         if not direct:
-            return [self._stage(values, self.size, target, stream, pools)]
+            return [self._stage(values, self.size, target, batch, pools)]
         held = []
         if watch.observers:
             declare.taken_in(values)
@@ -66,54 +66,46 @@ class Packing:
             for index in direct:
                 arrays[index] = None
             end = max(p.offset + p.nbytes for p, array in zip(self.places, arrays, strict=True) if array is not None)
-            held.append(self._stage(arrays, end, target, stream, pools))
+            held.append(self._stage(arrays, end, target, batch, pools))
         for index in direct:
-            held.append(self._copy_in(index, values[index], target, stream, pools))
+            held.append(self._copy_in(index, values[index], target, batch, pools))
         return held
 
-    def _stage(self, arrays: list[Any], size: int, target: int, stream: Stream, pools: Pools) -> Memory:
+    def _stage(self, arrays: list[Any], size: int, target: int, batch: Batch, pools: Pools) -> Memory:
         staged = pools.pinned.take(size)
-        staged.uses[stream] = None
-
-        def send(offset: int, size: int) -> None:
-            stream.device.driver.copy(target + offset, staged.address + offset, size, stream.handle)
-            pools.traffic.uploads += 1
-
-        if watch.observers:
-            self.gather(arrays, staged.address, size, send)
-        else:  # one call fewer on every request
-            gather(staged.address, arrays, self._table, self.threads, send)
+        staged.uses[batch.stream] = None
+        self.gather(arrays, staged.address, size, target, batch, pools.traffic)
         return staged
 
-    def gather(self, arrays: list[Any], pinned: int, size: int, send: Callable[[int, int], None] | None) -> None:
+    def gather(self, arrays: list[Any], pinned: int, size: int, target: int, batch: Batch, traffic: Traffic) -> None:
         if watch.observers:
             declare.poll_pinned(arrays)
             with watch.on_host(Work("gathering of inputs", declare.spans(arrays), [Span(pinned, size)], size)):
-                gather(pinned, arrays, self._table, self.threads, send)
+                batch.gather(pinned, arrays, self._table, self.threads, target, traffic)
         else:
-            gather(pinned, arrays, self._table, self.threads, send)
+            batch.gather(pinned, arrays, self._table, self.threads, target, traffic)
 
-    def _copy_in(self, index: int, value: Any, target: int, stream: Stream, pools: Pools) -> Memory:
-        place, driver = self.places[index], stream.device.driver
+    def _copy_in(self, index: int, value: Any, target: int, batch: Batch, pools: Pools) -> Memory:
+        place = self.places[index]
         if isinstance(value, Tensor):
             memory, source = value.memory, value.address
-            stream.wait(value.ready)
+            batch.wait(value.ready)
         else:
             lease = pinned_lease(value)
             assert lease is not None
             memory, source = lease, value.ctypes.data
             for event in last_uses(memory.uses):
-                stream.wait(event)
+                batch.wait(event)
             pools.traffic.uploads += 1
-        memory.uses[stream] = None
+        memory.uses[batch.stream] = None
         target += place.offset
         if value.shape == place.shape:
             if size := place.nbytes:
-                driver.copy(target, source, size, stream.handle)
+                batch.copy(target, source, size)
             return memory
         fill, itemsize = self._fills[index], place.dtype.itemsize
         if any(value.shape[axis] != place.shape[axis] for axis in fill.axes):
-            driver.fill(target, fill.constant, place.nbytes // itemsize, stream.handle)
-        put(corner_copies(value.shape, place.shape, value.shape, itemsize), target, source, stream)
-        put(repeat_copies(value.shape, place.shape, itemsize, fill.axes), target, target, stream)
+            batch.fill(target, fill.constant, place.nbytes // itemsize)
+        put(corner_copies(value.shape, place.shape, value.shape, itemsize), target, source, batch)
+        put(repeat_copies(value.shape, place.shape, itemsize, fill.axes), target, target, batch)
         return memory

@@ -27,7 +27,10 @@ class Mask(NamedTuple):
     def hides_a_whole_row(self, values: list[Any]) -> bool:
         """Attention spreads such a row evenly over all positions, so that their number changes its result."""
         mask = values[self.input]
-        return isinstance(mask, np.ndarray) and bool((mask == self.hidden).all(self.axis).any())
+        # A look at each row's first position usually settles it, and is too small for NumPy to give up the GIL.
+        if not isinstance(mask, np.ndarray) or not (mask.swapaxes(0, self.axis)[:1] == self.hidden).any():
+            return False
+        return bool((mask == self.hidden).all(self.axis).any())
 
 
 class Split(NamedTuple):

@@ -12,11 +12,12 @@ from headrace.check.observer import Work
 from headrace.check.spans import Span
 from headrace.check.watch import watch
 from headrace.device import staging
+from headrace.device.batch import Batch
 from headrace.device.device import LEASE_FROM
 from headrace.device.host import host_array
 from headrace.device.memory import Memory
 from headrace.device.pool import Lease, Pools
-from headrace.device.stream import Event, Stream
+from headrace.device.stream import Event
 from headrace.device.tensor import Tensor
 from headrace.session.futures import Results
 from headrace.session.intake import Want
@@ -86,23 +87,23 @@ class Readout:
         self.on_device = [(outputs[name], outputs[name].nbytes, outputs[name].copies()) for name in want.device]
         self.nbytes = sum(outputs[name].nbytes for name in want.names)
 
-    def start(self, base: int, held: list[Memory], stream: Stream, pools: Pools) -> "Flight":
+    def start(self, base: int, held: list[Memory], batch: Batch, pools: Pools, blocks: bool = False) -> "Flight":
         """Queue the copies, then the request's one event, which also becomes the last use of all that is `held`."""
-        landings, tensors = [], {}
+        landings, tensors, stream = [], {}, batch.stream
         for parcel in self.parcels:
             source = base
             if parcel.packing:
                 held.append(scratch := pools.device.take(parcel.size, stream))
-                put(parcel.packing, source := scratch.address, base, stream)
+                put(parcel.packing, source := scratch.address, base, batch)
             landings.append(landing := pools.pinned.take(parcel.size, stream))
             held.append(landing)
-            put(parcel.download, landing.address, source, stream)
+            put(parcel.download, landing.address, source, batch)
             pools.traffic.downloads += 1
         for output, size, copies in self.on_device:
             held.append(block := pools.device.take(size, stream))
-            put(copies, block.address, base, stream)
+            put(copies, block.address, base, batch)
             tensors[output.name] = Tensor(stream.device, block, output.shape, output.place.dtype)
-        done = Event(stream.device, stream)
+        done = batch.submit(blocks)
         for memory in held:
             memory.uses[stream] = done
         for tensor in tensors.values():
@@ -152,7 +153,7 @@ class Flight:
         for parcel, landing in zip(readout.parcels, self._landings, strict=True):
             for name, shape, dtype, offset in parcel.items:
                 if parcel is readout.small:
-                    results[name] = np.ndarray(shape, dtype, landing.block.view, offset).copy()
+                    results[name] = staging.clone(np.ndarray(shape, dtype, landing.block.view, offset))
                 else:
                     results[name] = self._hand_over(landing, shape, dtype)
         for output in readout.empty:

@@ -7,13 +7,13 @@ from headrace.check.observer import Work
 from headrace.check.spans import Span
 from headrace.check.watch import watch
 from headrace.device import declare
+from headrace.device.batch import Batch
 from headrace.device.pool import Pools
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.engines.protocol import Traits
 from headrace.session.intake import Intake, Want
 from headrace.session.lanes import Lane
-from headrace.session.mapped import Mapped
 from headrace.session.packing import Packing
 from headrace.session.plan import Cuts, Plan, cut
 from headrace.session.readout import Flight, Readout
@@ -34,40 +34,44 @@ def replay(
 ) -> Flight | None:
     """The graph holds only the compute, so it runs on whichever stream the request is on."""
     stream, packing = given or lane.stream, plan.bucket.packing
+    # Waiting for the device inside the lock saves a release of the GIL, but would hold up others who want the lane.
+    is_idle = (last := lane.last) is not None and last.finished and not lane.lock.locked()
+    blocks = is_idle and waits and (given is None or bool(want.host))
     with lane.lock:
         if lane.instance is None or packing is None:
             return None
-        lane.move_to(stream)
-        if mark:
-            mark(stream)
-        if (mapped := lane.mapped) is not None and not (on_device or given or want.device) and mapped.is_free():
-            flight = _in_place(mapped, plan.readouts.get(want) or plan.readout(want), values, stream, pools, mark)
-            lane.last = flight.done
-            return flight
-        held = packing.load(values, on_device, waits, lane.inputs, stream, pools)
-        if mark:
-            mark(stream)
-        lane.launch(stream)
-        if mark:
-            mark(stream)
-        flight = (plan.readouts.get(want) or plan.readout(want)).start(lane.outputs, held, stream, pools)
-        if mark:
-            mark(stream)
+        readout, mapped = plan.readouts.get(want) or plan.readout(want), lane.mapped
+        if mapped is not None and (on_device or given or want.device or not mapped.is_free()):
+            mapped = None
+        compute, before = mapped or lane, (lane.on, lane.last)
+        batch = Batch(stream) if mark else compute.batch(stream)
+        try:
+            lane.move_to(stream, batch)
+            if mark:
+                mark(stream)
+            if mapped:
+                mapped.load(values, batch)
+            else:
+                held = packing.load(values, on_device, waits, lane.inputs, batch, pools)
+            if mark:
+                mark(stream)
+            compute.add_to(batch)
+            if mark:
+                mark(stream)
+            if mapped:
+                if mark:
+                    mark(stream)
+                flight = mapped.depart(readout, batch, pools, blocks)
+            else:
+                flight = readout.start(lane.outputs, held, batch, pools, blocks)
+                if mark:
+                    mark(stream)
+        except BaseException:
+            if batch.is_behind():  # the next request must still follow the one before this
+                lane.on, lane.last = before
+            raise
         lane.last = flight.done
     return flight
-
-
-def _in_place(
-    mapped: Mapped, readout: Readout, values: list[Any], stream: Stream, pools: Pools, mark: Mark | None
-) -> Flight:
-    mapped.load(values)
-    if mark:
-        mark(stream)
-    mapped.launch(stream)
-    if mark:
-        mark(stream)
-        mark(stream)
-    return mapped.depart(readout, stream, pools)
 
 
 def eager(
@@ -83,7 +87,7 @@ def eager(
     traits: Traits,
     mark: Mark | None = None,
 ) -> Flight | None:
-    stream = lane.stream
+    batch = Batch(stream := lane.stream)
     with lane.lock:
         if (instance := lane.instance) is None:
             return None
@@ -93,7 +97,7 @@ def eager(
         block = pools.device.take(packing.size, stream)
         if mark:
             mark(stream)
-        held = [block, *packing.load(values, on_device, waits, block.address, stream, pools)]
+        held = [block, *packing.load(values, on_device, waits, block.address, batch, pools)]
         if mark:
             mark(stream)
         inputs = engine_inputs(traits, packing.tensors(block, stream), values)
@@ -111,7 +115,7 @@ def eager(
             result.memory.uses[stream] = None
             held.append(result.memory)
             places[name] = Place(result.address, result.shape, result.dtype)
-        flight = Readout(cut(places, cuts), want, one_block=False).start(0, held, stream, pools)
+        flight = Readout(cut(places, cuts), want, one_block=False).start(0, held, batch, pools)
         if mark:
             mark(stream)
         lane.last = flight.done

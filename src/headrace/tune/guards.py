@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.device.batch import Batch
 from headrace.device.device import copy
 from headrace.device.scratch import Scratch
 from headrace.device.tensor import Tensor
@@ -38,7 +39,7 @@ def overrun(router: Router, bucket: Bucket, values: list[Any], scratch: Scratch)
     }
     with lane.lock:
         lane.move_to(lane.stream)
-        held = packing.load(values, (), False, block.address + _GUARD, lane.stream, router.pools)
+        held = packing.load(values, (), False, block.address + _GUARD, Batch(lane.stream), router.pools)
         run = lane.instance.bind(engine_inputs(router.traits, inputs, values), outputs)
         run()
         lane.last = lane.stream.record()

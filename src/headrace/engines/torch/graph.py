@@ -50,10 +50,10 @@ class TorchGraph:
             keep_workspaces(where)
             self._graph = _capture(record, where)
             # `replay` would need the stream made current. All that it adds serves random numbers, and we hold none.
-            self._handle = GpuGraph(self._graph.raw_cuda_graph_exec())
+            self.handle = GpuGraph(self._graph.raw_cuda_graph_exec())
 
     def launch(self, stream: Stream) -> None:
-        self._launch(self._handle, stream.handle)
+        self._launch(self.handle, stream.handle)
 
     def close(self) -> None:
         with running_on(self._where, self._stream):

@@ -1,0 +1,83 @@
+"""A batch that gives up the GIL once. Beside a thread that is busy in Python, each further time would cost 5 ms."""
+
+from typing import Any
+
+from headrace.device import staging
+from headrace.device.batch import Batch
+from headrace.device.graph import Graph
+from headrace.device.pool import Traffic
+from headrace.device.stream import Event, Stream
+from headrace.drivers.gpu import GpuDriver
+
+_COPY, _COPY_ROWS, _FILL, _FILL_ROWS, _LAUNCH, _ORDER, _GATHER = 0, 1, 2, 3, 4, 5, 10  # as in _batch.c
+SPIN_NANOSECONDS = 5_000_000
+"""Ctrl-C gets through only after this. The ordinary wait takes over from there."""
+
+
+class NativeBatch(Batch):
+    """Work that is only listed here. `submit` hands the list to _batch.c, which gathers and calls the driver."""
+
+    __slots__ = ("_driver", "_events", "_steps", "_traffic", "_unmet")
+
+    def __init__(self, stream: Stream, driver: GpuDriver) -> None:
+        self.stream, self._driver = stream, driver
+        self._steps: list[tuple[Any, ...]] = []
+        self._events: list[Event] = []
+        """Kept, or their handles would be recorded again for other work."""
+        self._unmet: list[int] = []
+        self._traffic: Traffic | None = None
+
+    def wait(self, event: Event | None) -> None:
+        if event is None or event.finished or event.stream is self.stream:
+            return
+        if event.device.driver.kind != self._driver.kind:
+            Batch.wait(self, event)
+        elif address := self._driver.event_address(event.handle):
+            self._events.append(event)
+            self._unmet.append(address)
+
+    def is_behind(self) -> bool:
+        return bool(self._unmet)
+
+    def gather(self, pinned: int, arrays: list[Any], table: bytes, threads: int, target: int, traffic: Traffic) -> None:
+        self._steps.append((_GATHER, pinned, target, threads, arrays, table))
+        self._traffic = traffic
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        self._steps.append((_COPY, target, source, size))
+
+    def copy_rows(self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int) -> None:
+        self._steps.append((_COPY_ROWS, target, target_pitch, source, source_pitch, width, rows))
+
+    def fill(self, target: int, pattern: bytes, count: int) -> None:
+        if len(set(pattern)) == 1:
+            self._steps.append((_FILL, target, pattern[0], len(pattern) * count))
+        else:
+            self._steps += [(_FILL_ROWS, target + at, len(pattern), byte, count) for at, byte in enumerate(pattern)]
+
+    def launch(self, graph: Graph) -> None:
+        self._steps.append((_LAUNCH, int(graph.handle.executable)))
+
+    def submit(self, blocks: bool = False) -> Event:
+        stream, driver, unmet = self.stream, self._driver, self._unmet
+        done = Event(stream.device, stream, record=False)
+        address = driver.prepare_record(done.handle, stream.handle)
+        status, function, uploads, is_done = staging.submit(
+            driver.entry_points, stream.handle, unmet, self._steps, address, blocks * SPIN_NANOSECONDS
+        )
+        if self._traffic is not None:
+            self._traffic.uploads += uploads
+        if status:
+            error = driver.native_error(function, status)
+            if function != _ORDER or driver.event_address(self._events[-len(unmet)].handle):
+                raise error
+            del unmet[0]  # another thread began a capture on that event's stream just then, so its work is done
+            return self.submit(blocks)
+        done.finished = done.succeeded = is_done
+        return done
+
+
+def open_batch(stream: Stream) -> Batch:
+    """A native one, unless the driver is no GPU's or something stands in front of it to see each call."""
+    driver = stream.device.driver
+    return NativeBatch(stream, driver) if staging.IS_NATIVE and isinstance(driver, GpuDriver) else Batch(stream)
