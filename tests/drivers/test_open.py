@@ -1,10 +1,12 @@
+import ctypes
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 import headrace as hr
-from headrace.drivers import parse_name
+from headrace.drivers import entry_points, parse_name
 from headrace.drivers.cuda import CudaDriver
 from headrace.drivers.gpu import Runtime
 from headrace.drivers.hip import HipDriver
@@ -38,6 +40,40 @@ def test_a_gpu_is_the_default_and_a_missing_one_is_named():
     assert hr.Device().name == "cuda:0" and hr.Device().description
     with pytest.raises(hr.DeviceError, match="there is no cuda:999"):
         hr.Device("cuda:999")
+
+
+def test_the_second_gpu_is_used_with_no_context_on_the_first(monkeypatch):
+    """As in CUDA 12 and later, a runtime call makes the context that it needs, and so does cudaSetDevice."""
+    contexts, stack = set(), [None]
+
+    def retain(device):
+        contexts.add(device)
+        return 0, device
+
+    def set_device(device):
+        stack[-1] = retain(device)[1]
+
+    runtime = SimpleNamespace(
+        cudaGetDeviceCount=lambda: (0, 2),
+        cudaError_t=Mock(),
+        cudaMemcpyKind=int,
+        cudaGetDevice=lambda: (0, stack[-1] or 0),
+        cudaSetDevice=set_device,
+        cudaFree=lambda _: retain(stack[-1] or 0),
+        cudaMalloc=lambda _: retain(stack[-1] or 0),
+    )
+    driver = SimpleNamespace(
+        cuDeviceGet=lambda index: (0, index),
+        cuDeviceGetName=lambda *_: (0, b"GPU"),
+        cuDevicePrimaryCtxRetain=retain,
+        cuCtxPushCurrent=stack.append,
+        cuCtxPopCurrent=stack.pop,
+    )
+    monkeypatch.setitem(sys.modules, "cuda.bindings", SimpleNamespace(runtime=runtime, driver=driver))
+    monkeypatch.setattr(ctypes, "CDLL", Mock())
+    monkeypatch.setattr(entry_points.EntryPoints, "table", Mock())
+    assert CudaDriver(1).allocate(8) == 1
+    assert contexts == {1} and stack == [None]
 
 
 def test_a_call_has_its_device_current_and_restores_the_callers():

@@ -1,12 +1,13 @@
 """What is particular to NVIDIA. The runtime API uses the primary context, which the engines share."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 from headrace.drivers.entry_points import CUDA
 from headrace.drivers.gpu import GpuDriver, Runtime
 from headrace.drivers.protocol import Handle
-from headrace.errors import CaptureError, DeviceError
+from headrace.errors import CaptureError, DeviceError, OutOfMemoryError
 
 _TABLE_ALIGNMENT = 256
 
@@ -28,6 +29,24 @@ def count_devices() -> int:
     return int(count)
 
 
+class CudaRuntime(Runtime):
+    """It switches contexts and not devices, since cudaSetDevice would create a context on the caller's device."""
+
+    def __init__(self, module: Any, index: int | None, driver: Any, context: Any) -> None:
+        super().__init__(module, "cuda", index)
+        self._driver, self._context = driver, context
+
+    def _with_device_current(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            self._driver.cuCtxPushCurrent(self._context)
+            try:
+                return function(*arguments)
+            finally:
+                self._driver.cuCtxPopCurrent()
+
+        return call
+
+
 class CudaDriver(GpuDriver):
     kind = "cuda"
     default_streams: tuple[int, ...] = (1, 2)
@@ -38,13 +57,16 @@ class CudaDriver(GpuDriver):
             raise DeviceError(f"there is no cuda:{index}; this machine has cuda:0 to cuda:{count - 1}")
         from cuda.bindings import driver, runtime
 
-        super().__init__(Runtime(runtime, "cuda", index if count > 1 else None), index)
+        _, device = driver.cuDeviceGet(index)
+        status, self._context = driver.cuDevicePrimaryCtxRetain(device)
+        if status:
+            kind = OutOfMemoryError if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+            raise kind(f"cuDevicePrimaryCtxRetain failed on cuda:{index} with {status.name}")
+        super().__init__(CudaRuntime(runtime, index if count > 1 else None, driver, self._context), index)
         self.dlpack_device = (2, index)
         self._driver_api = driver
         self._pinned: dict[int, int] = {}
-        self._call("Free", 0)  # creates the context
-        _, device = driver.cuDeviceGet(index)
-        _, self._context = driver.cuDevicePrimaryCtxRetain(device)
+        self._call("Free", 0)  # starts the runtime in that context
         self.description = driver.cuDeviceGetName(128, device)[1].split(b"\0")[0].decode()
         self.entry_points = CUDA.table(ctypes.CDLL("libcuda.so.1"), int(self._context))
 
