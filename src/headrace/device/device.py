@@ -143,6 +143,8 @@ class Device:
         self.sweep()
         for pool in list(self.pools):
             pool.trim(wait=True)
+        with no_capture:
+            self.driver.free_graph_memory()
 
     def __repr__(self) -> str:
         return f"Device({self.name!r})"

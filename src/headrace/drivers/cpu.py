@@ -175,6 +175,9 @@ class CpuDriver:
     def destroy_graph(self, graph: list[Work]) -> None:
         graph.clear()
 
+    def free_graph_memory(self) -> None:
+        """Graphs allocate nothing here."""
+
     def _add(self, stream: int, work: Work | None = None, after: Step | None = None, is_event: bool = False) -> Step:
         if stream not in self._streams:
             raise DeviceError(f"{stream} is not a stream of cpu:{self.index}")

@@ -246,3 +246,6 @@ class GpuDriver(ABC):
             self._call("GraphExecDestroy", graph.executable)
         for table in graph.tables:
             self.free(table)
+
+    def free_graph_memory(self) -> None:
+        self._call("DeviceGraphMemTrim", self.index)

@@ -86,3 +86,6 @@ class Driver(Protocol):
 
     def launch(self, graph: Handle, stream: int) -> None: ...
     def destroy_graph(self, graph: Handle) -> None: ...
+
+    def free_graph_memory(self) -> None:
+        """Give back what graphs allocated for themselves. One that is still in use allocates again at its next launch."""

@@ -245,6 +245,7 @@ class Router:
             self.engine.close,
             self.budget.close,
             self.device.sweep,
+            self.device.driver.free_graph_memory,
         ]
         for step in steps:
             with no_capture, suppress(DeviceError):  # after a fatal error nothing can be freed
