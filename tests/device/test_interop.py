@@ -1,5 +1,6 @@
 """Real PyTorch, CuPy and JAX tensors behind a slow stream. Each control drops the order and must see stale values."""
 
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -96,6 +97,25 @@ def test_a_consumer_on_a_third_stream_may_drop_its_tensor_early(gpu, library):
         return (library.numpy(seen) == 1).all()
 
     check_with_control(gpu, is_right)
+
+
+def test_the_programs_capture_survives_the_reuse_of_an_exported_block(gpu):
+    torch = pytest.importorskip("torch")
+
+    def export():
+        for _ in range(4):
+            tensor = gpu.upload(ONES)
+            torch.from_dlpack(tensor)
+            assert (tensor.numpy() == 1).all()
+
+    export()
+    count, graph = torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
+    with gpu.driver.counting() as calls, ThreadPoolExecutor(1) as thread:
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            count += 1
+            thread.submit(export).result()
+        graph.replay()
+    assert calls["record_all"] and count.tolist() == [1] * 8
 
 
 def test_an_offset_tensor_is_read_and_a_strided_one_is_refused(gpu, library):

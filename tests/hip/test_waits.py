@@ -49,7 +49,7 @@ def test_a_record_of_every_stream_covers_another_librarys_and_blocks_nobody(amd,
         amd.driver.inner.allocate = lambda size, real=amd.driver.inner.allocate: real(1 << 40 if size == 1 else size)
     with standin.stalled(theirs) as passed:
         events = [Event(amd, None) for _ in range(3)]
-        assert wait([event.handle.device_wait for event in events], 0.05).done == set()
+        assert wait(amd.driver.inner._device_waits.values(), 0.05).done == set()
         amd.upload(VALUES, theirs)
         assert not any(event.done() for event in [*events, passed])
     events[-1].synchronize()

@@ -53,8 +53,14 @@ def the_host_waits_for_every_stream(device):
         expect(array == 1)
 
 
+def another_thread_waits_for_every_stream(device):
+    with ThreadPoolExecutor(1) as thread, _late_ones(device) as (array, _):
+        thread.submit(Event(device, None).synchronize).result()
+        expect(array == 1)
+
+
 def the_host_waits_for_every_stream_as_python_exits(device):
-    device.driver.inner._waiter.shutdown()
+    device.driver.inner._waiter._thread.shutdown()
     the_host_waits_for_every_stream(device)
 
 
@@ -72,7 +78,7 @@ def a_failed_wait_for_every_stream_is_not_done(device):
 
     device.driver.inner.allocate = lost
     everything = Event(device, None)
-    wait([everything.handle.device_wait])
+    wait(device.driver.inner._device_waits.values())
     expect(raises(hr.DeviceError, everything.done))
 
 

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace.drivers.entry_points import CUDA
-from headrace.drivers.gpu import GpuDriver, Runtime
-from headrace.drivers.protocol import Handle
+from headrace.drivers.gpu import RELAXED, GpuDriver, Runtime
 from headrace.errors import CaptureError, DeviceError, OutOfMemoryError
 
 _TABLE_ALIGNMENT = 256
@@ -82,9 +81,8 @@ class CudaDriver(GpuDriver):
         self._pinned.pop(address, None)
         super().free_pinned(address)
 
-    def record_all(self, event: Handle) -> None:
-        if status := self._driver_api.cuCtxRecordEvent(self._context, int(event))[0]:
-            raise DeviceError(f"cuCtxRecordEvent failed on cuda:{self.index} with {status.name}")
+    def _allow_during_captures(self) -> None:
+        self._call("ThreadExchangeStreamCaptureMode", self._api.StreamCaptureMode(RELAXED))
 
     def _adopt_tables(self, graph: Any, tables: list[int], stream: int) -> None:
         # Some kernels upload a table from pinned memory that their engine later frees; a replay would read it again.

@@ -4,10 +4,12 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from headrace.drivers.device_wait import DeviceWaiter
 from headrace.drivers.protocol import Driver, Handle
 from headrace.errors import CaptureError, CaptureInterruptedError, DeviceError, OutOfMemoryError
 
@@ -72,9 +74,13 @@ class GpuDriver(ABC):
         self.index = index
         self._api = api
         self._any_direction = api.MemcpyKind(4)
+        self._waiter = DeviceWaiter(self, f"headrace-{self.kind}:{index}", self._allow_during_captures)
+        self._device_waits: dict[int, Future[None]] = {}
+        """By an event's address, what stands for it after `record_all`."""
 
     @abstractmethod
-    def record_all(self, event: Handle) -> None: ...
+    def _allow_during_captures(self) -> None:
+        """Or this thread would spoil the program's own captures in the global mode, which is PyTorch's default."""
 
     @abstractmethod
     def _adopt_tables(self, graph: Any, tables: list[int], stream: int) -> None:
@@ -90,7 +96,8 @@ class GpuDriver(ABC):
 
     def prepare_record(self, event: Handle, stream: int) -> int:
         """The address of an event that native code is about to record on the stream."""
-        return int(event)
+        self._device_waits.pop(address := int(event), None)
+        return address
 
     def _error(self, name: str, status: Any) -> DeviceError:
         return self._failure(self.kind + name, status)
@@ -137,19 +144,28 @@ class GpuDriver(ABC):
         return self._call("EventCreateWithFlags", 0 if timed else _DISABLE_TIMING)
 
     def destroy_event(self, event: Handle) -> None:
+        self._device_waits.pop(int(event), None)
         self._call("EventDestroy", event)
+
+    def record_all(self, event: Handle) -> None:
+        self._device_waits[int(event)] = self._waiter.start()
 
     # The five calls that requests make most skip `_call`, which would double their cost.
 
     def record(self, event: Handle, stream: int) -> None:
+        self._device_waits.pop(int(event), None)
         if status := self._api.EventRecord(event, stream)[0]:
             raise self._error("EventRecord", status)
 
     def wait_event(self, stream: int, event: Handle) -> None:
-        if status := self._api.StreamWaitEvent(stream, event, 0)[0]:
+        if device_wait := self._device_waits.get(int(event)):
+            device_wait.result()
+        elif status := self._api.StreamWaitEvent(stream, event, 0)[0]:
             raise self._error("StreamWaitEvent", status)
 
     def query(self, event: Handle) -> bool:
+        if device_wait := self._device_waits.get(int(event)):
+            return device_wait.done() and device_wait.result() is None  # which raises its failure
         status = self._api.EventQuery(event)[0]
         if status and status != _NOT_READY:
             raise self._error("EventQuery", status)
@@ -174,7 +190,9 @@ class GpuDriver(ABC):
                 time.sleep(5e-5)
 
     def _block_on(self, event: Handle) -> None:
-        if status := self._api.EventSynchronize(event)[0]:
+        if device_wait := self._device_waits.get(int(event)):
+            device_wait.result()
+        elif status := self._api.EventSynchronize(event)[0]:
             raise self._error("EventSynchronize", status)
 
     def elapsed(self, start: Handle, end: Handle) -> float:

@@ -3,7 +3,6 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +10,7 @@ from headrace.drivers import rocm
 from headrace.drivers.entry_points import HIP
 from headrace.drivers.gpu import PORTABLE, RELAXED, GpuDriver, GpuGraph, Runtime
 from headrace.drivers.hip_graph import copied_addresses, node_kinds
-from headrace.errors import CaptureError, DeviceError, OutOfMemoryError
+from headrace.errors import CaptureError, DeviceError
 
 _COHERENT = 0x40000000
 
@@ -33,8 +32,6 @@ class HipEvent:
 
     native: Any
     stretch: Stretch = field(default_factory=Stretch)
-    device_wait: Future[None] | None = None
-    """What stands for the event after `record_all`."""
 
 
 class HipDriver(GpuDriver):
@@ -51,8 +48,6 @@ class HipDriver(GpuDriver):
         self.dlpack_device = (10, index)
         self.description = str(self._call("DeviceGetName", 256, index))
         self._stretches: defaultdict[int, Stretch] = defaultdict(Stretch)
-        self._waiter = ThreadPoolExecutor(1, f"headrace-hip:{index}", self._allow_during_captures)
-        self._next_wait: Future[None] | None = None
         self.entry_points = HIP.table(self._rocm.library, index)
 
     def native_error(self, function: int, status: int) -> DeviceError:
@@ -62,8 +57,8 @@ class HipDriver(GpuDriver):
         return 0 if event.stretch.is_done else int(event.native)
 
     def prepare_record(self, event: HipEvent, stream: int) -> int:
-        event.stretch, event.device_wait = self._stretches[stream], None
-        return int(event.native)
+        event.stretch = self._stretches[stream]
+        return super().prepare_record(event.native, stream)
 
     def allocate_pinned(self, size: int) -> int:
         return int(self._call("HostMalloc", size, PORTABLE | _COHERENT))
@@ -88,24 +83,13 @@ class HipDriver(GpuDriver):
 
     def record(self, event: HipEvent, stream: int) -> None:
         super().record(event.native, stream)
-        event.stretch, event.device_wait = self._stretches[stream], None
+        event.stretch = self._stretches[stream]
 
     def wait_event(self, stream: int, event: HipEvent) -> None:
-        if event.device_wait is not None:
-            event.device_wait.result()
-        else:
-            _unless_done(event, super().wait_event, stream, event.native)
+        _unless_done(event, super().wait_event, stream, event.native)
 
     def query(self, event: HipEvent) -> bool:
-        if event.device_wait is None:
-            return _unless_done(event, super().query, event.native) is not False
-        return event.device_wait.done() and event.device_wait.result() is None  # which raises its failure
-
-    def synchronize(self, event: HipEvent) -> None:
-        if event.device_wait is not None:
-            event.device_wait.result()
-        else:
-            super().synchronize(event)
+        return _unless_done(event, super().query, event.native) is not False
 
     def _block_on(self, event: HipEvent) -> None:
         _unless_done(event, super()._block_on, event.native)
@@ -114,26 +98,10 @@ class HipDriver(GpuDriver):
         return super().elapsed(start.native, end.native)
 
     def record_all(self, event: HipEvent) -> None:
-        """No HIP event covers streams that we cannot name, so a thread of ours waits for the device."""
-        wait = self._next_wait
-        if wait is None or wait.running() or wait.done():  # one that has yet to start covers this record too
-            try:
-                wait = self._next_wait = self._waiter.submit(self._wait_for_device)
-            except RuntimeError:  # Python is exiting, and has stopped the thread
-                self._wait_for_device()
-                event.stretch, event.device_wait = Stretch(is_done=True), None
-                return
-        event.device_wait = wait
-
-    def _wait_for_device(self) -> None:
-        # A free waits for every stream. Unlike hipDeviceSynchronize, it neither fails during a capture nor spoils it.
-        try:
-            self.free(self.allocate(1))
-        except OutOfMemoryError:
-            self.free_pinned(self.allocate_pinned(1))
+        super().record_all(event.native)
+        event.stretch = Stretch()
 
     def _allow_during_captures(self) -> None:
-        """Or this thread would spoil the program's own captures in the global mode, which is PyTorch's default."""
         self._rocm.library.hipThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(RELAXED)))
 
     def capture(self, record: Callable[[], object], stream: int) -> GpuGraph:
