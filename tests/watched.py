@@ -44,7 +44,7 @@ class Watched:
         blocks = self.pinned if name.endswith("_pinned") else self.on_device
         if name.startswith("allocate"):
             blocks[result] = arguments[0]
-        elif name.startswith("free"):
+        elif name in ("free", "free_pinned"):
             blocks.pop(arguments[0], None)
         elif name in ("copy", "copy_rows"):
             target, source = arguments[0], arguments[1 if name == "copy" else 2]

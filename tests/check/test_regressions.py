@@ -33,8 +33,8 @@ def prove(session, feed=FEED):
 
 def test_a_download_does_not_overtake_compute(session, monkeypatch):
     prove(session)
-    start, other = Readout.start, session.device.stream()
-    monkeypatch.setattr(Readout, "start", lambda self, base, held, _, pools: start(self, base, held, other, pools))
+    start, other = Readout.start, Batch(session.device.stream())
+    monkeypatch.setattr(Readout, "start", lambda self, base, held, _, *rest: start(self, base, held, other, *rest))
     with pytest.raises(hr.RaceError, match=r"reads .* that the (replay|engine run) on stream \d+ of \S+ writes"):
         prove(session)
 
@@ -64,7 +64,7 @@ def test_the_final_wait_is_on_the_stream_that_did_the_work(session, monkeypatch)
         idle, worked = session.device.stream(), []
         idle.synchronize()
         known = len(check.needless_waits)
-        monkeypatch.setattr(readout, "Event", lambda device, stream: worked.append(stream) or idle.record())
+        monkeypatch.setattr(Batch, "submit", lambda batch, _: worked.append(batch.stream) or idle.record())
         try:
             session.run(FEED)
         finally:
