@@ -37,7 +37,7 @@ class Floor:
 
     def __init__(self, stream: Stream, feed: Mapping[str, Array], results: Mapping[str, Array]) -> None:
         self._stream, self._device = stream, stream.device
-        self._inputs, self._outputs = _Block(stream.device, feed), _Block(stream.device, results)
+        self._inputs, self._outputs = _Block(Device(stream.device), feed), _Block(Device(stream.device), results)
         self._done = self._device.driver.create_event()
         read, written = (Span(block.device_address, block.size) for block in (self._inputs, self._outputs))
         self._compute = Compute(stream, [read], [written])

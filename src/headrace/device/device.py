@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,6 +18,7 @@ from headrace.check.observer import Ledger
 from headrace.check.watch import watch
 from headrace.device import declare, transfer
 from headrace.device.asked import checked
+from headrace.device.base import BaseDevice
 from headrace.device.foreign import is_foreign, says_read_only, take_in
 from headrace.device.host import host_array
 from headrace.device.memory import Borrowed, Uses, is_unused
@@ -26,39 +27,29 @@ from headrace.device.scratch import Scratch
 from headrace.device.stream import Event, Stream, as_stream, no_capture
 from headrace.device.tensor import Tensor
 from headrace.drivers import open_driver, parse_name
-from headrace.drivers.protocol import Driver, Handle
-from headrace.errors import ClosedError, InputError
+from headrace.drivers.protocol import Driver
+from headrace.errors import InputError
 from headrace.shapes.specs import Array
 
 PINNED_LIMIT = 1 << 30
 LEASE_FROM = 128 << 10
 """A smaller result is copied out of pinned memory, which takes a few microseconds."""
-FORKED = "this process was forked after Headrace was used; start workers with the 'spawn' method"
 _DLPACK_GPUS = {2: "cuda", 10: "hip"}
 
 _opened: dict[tuple[str, int], Device] = {}
 _opening = threading.Lock()
 
 
-class Device:
+class Device(BaseDevice):
     """`Device("cuda:0")`, `Device("cpu")` or `Device("auto")`. A name always gives the same object."""
 
-    driver: Driver
-    """A tap on it while anything is checked or traced, so do not keep it."""
-    ledger: Ledger
-    name: str
-    description: str
-    forked: bool
-    spare_events: deque[Handle]
-    spare_streams: deque[int]
     pools: set[Pool]
-    routes: dict[Device, str]
     _borrowed: deque[tuple[Uses, object]]
     _intakes: list[Stream]
 
-    def __new__(cls, name: str | Device | Driver = "auto") -> Device:
-        if isinstance(name, Device):
-            return name.usable()
+    def __new__(cls, name: str | BaseDevice | Driver = "auto") -> Device:
+        if isinstance(name, BaseDevice):
+            return cast("Device", name.usable())
         if not isinstance(name, str):
             if not hasattr(name, "create_stream"):
                 return cls(str(name))  # a torch.device prints as its name
@@ -76,11 +67,6 @@ class Device:
         self.pools, self.routes, self._intakes = set(), {}, []
         self.ledger = Ledger(driver, self.name, no_capture._is_owned)  # type: ignore[attr-defined]
         watch.open(self)
-        return self
-
-    def usable(self) -> Device:
-        if self.forked:
-            raise ClosedError(FORKED)
         return self
 
     def stream(self) -> Stream:
@@ -202,7 +188,7 @@ def copy(target: Any, source: Any, *, stream: Any = None) -> Event:
     if is_foreign(target) and says_read_only(target):
         raise InputError(transfer.READ_ONLY)
     ends = [end for end in (target, source, stream) if isinstance(end, Tensor | Stream)]
-    call = _Copy(ends[0].device if ends else _device_of(target, source), stream)
+    call = _Copy(Device(ends[0].device) if ends else _device_of(target, source), stream)
     return call.run(call.end(target) if is_foreign(target) else target, call.end(source))
 
 
@@ -238,7 +224,7 @@ class _Copy:
 def _device_of(*ends: Any) -> Device:
     for end in ends:
         if (lease := pinned_lease(end)) is not None:
-            return lease.pool.device
+            return Device(lease.pool.device)
         if hasattr(end, "__dlpack_device__") and (place := end.__dlpack_device__())[0] in _DLPACK_GPUS:
             return Device(f"{_DLPACK_GPUS[place[0]]}:{place[1]}")
     return Device("auto" if any(hasattr(end, "__cuda_array_interface__") for end in ends) else "cpu")

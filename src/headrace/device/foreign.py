@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from headrace.device import dlpack
+from headrace.device.base import BaseDevice
 from headrace.device.stream import Stream, as_stream
 from headrace.device.tensor import Tensor
 from headrace.errors import InputError
 from headrace.shapes.specs import Array
-
-if TYPE_CHECKING:
-    from headrace.device.device import Device
 
 _CUDA_MEMORY, _CUDA_MANAGED_MEMORY = 2, 13
 
@@ -36,7 +34,7 @@ def says_read_only(value: Any) -> bool:
     return False
 
 
-def take_in(value: Any, device: Device, stream: Stream | None) -> tuple[Array | Tensor, Stream | None]:
+def take_in(value: Any, device: BaseDevice, stream: Stream | None) -> tuple[Array | Tensor, Stream | None]:
     """A view of the value, and its producer's stream if that must wait until we have read it.
 
     Call this on the caller's thread: a producer orders its tensor after that thread's current stream.
@@ -57,7 +55,7 @@ def take_in(value: Any, device: Device, stream: Stream | None) -> tuple[Array | 
     return tensor, None
 
 
-def _from_interface(value: Any, device: Device) -> tuple[Tensor, Stream | None]:
+def _from_interface(value: Any, device: BaseDevice) -> tuple[Tensor, Stream | None]:
     interface = value.__cuda_array_interface__
     (address, read_only), shape = interface["data"], tuple(interface["shape"])
     if interface.get("mask") is not None or (address and not device.driver.owns(address)):
@@ -71,7 +69,7 @@ def _from_interface(value: Any, device: Device) -> tuple[Tensor, Stream | None]:
     return tensor, producer
 
 
-def _tensor(foreign: dlpack.Foreign, device: Device) -> Tensor:
+def _tensor(foreign: dlpack.Foreign, device: BaseDevice) -> Tensor:
     if foreign.strides is not None and 0 not in foreign.shape:
         expected = foreign.dtype.itemsize
         for size, stride in zip(foreign.shape[::-1], foreign.strides[::-1], strict=True):

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import TYPE_CHECKING
 
+from headrace.device.base import BaseDevice
 from headrace.device.stream import Event, Stream, no_capture
-
-if TYPE_CHECKING:
-    from headrace.device.device import Device
 
 Uses = dict[Stream | None, Event | None]
 """For each stream that uses some memory, an event after that use.
@@ -18,7 +15,7 @@ The key None stands for the streams of other libraries.
 """
 
 
-def is_unused(uses: Uses, device: Device, ordered_on: Stream | None = None) -> bool:
+def is_unused(uses: Uses, device: BaseDevice, ordered_on: Stream | None = None) -> bool:
     """Whether every use is over, apart from those that the order of `ordered_on` covers."""
     for stream, event in uses.items():
         if stream is ordered_on and stream is not None:

@@ -6,18 +6,15 @@ import threading
 from collections import defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from headrace.device.base import BaseDevice
 from headrace.device.host import host_array
 from headrace.device.memory import Memory, Uses, is_unused
 from headrace.device.stream import Event, Stream, no_capture
 from headrace.errors import EngineError, OutOfMemoryError
 from headrace.shapes.specs import Array
-
-if TYPE_CHECKING:
-    from headrace.device.device import Device
 
 BYTE = np.dtype(np.uint8)
 
@@ -74,7 +71,7 @@ class Pool:
     Past `limit` bytes the pool frees what is idle and waits for what is about to be, before it grows.
     """
 
-    def __init__(self, device: Device, traffic: Traffic, limit: int, *, pinned: bool) -> None:
+    def __init__(self, device: BaseDevice, traffic: Traffic, limit: int, *, pinned: bool) -> None:
         self.device, self.limit, self.pinned = device, limit, pinned
         self.held = 0
         self.closed = False
@@ -173,7 +170,7 @@ class Pool:
 class Pools:
     """One owner's memory on a device, and the count of what it has moved."""
 
-    def __init__(self, device: Device, device_limit: int, pinned_limit: int) -> None:
+    def __init__(self, device: BaseDevice, device_limit: int, pinned_limit: int) -> None:
         self.traffic = Traffic()
         self.device = Pool(device, self.traffic, device_limit, pinned=False)
         self.pinned = Pool(device, self.traffic, pinned_limit, pinned=True)

@@ -5,21 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 from numbers import Integral
-from typing import TYPE_CHECKING, NoReturn, Self
+from typing import NoReturn, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from headrace.device.asked import checked
+from headrace.device.base import BaseDevice
 from headrace.device.memory import Memory
 from headrace.device.pool import Lease, Pool
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.errors import ClosedError, InputError, OutOfMemoryError
 from headrace.shapes.specs import format_bytes
-
-if TYPE_CHECKING:
-    from headrace.device.device import Device
 
 
 class _Loan(Memory):
@@ -39,7 +37,7 @@ class _Loan(Memory):
 class Scratch:
     """Tensors for work on `stream`, which all end when the scope does. One thread uses a scope at a time."""
 
-    def __init__(self, device: Device, stream: Stream, limit: int | None, synchronous: bool) -> None:
+    def __init__(self, device: BaseDevice, stream: Stream, limit: int | None, synchronous: bool) -> None:
         if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Integral) or limit < 0):
             raise InputError(f"scratch() got limit={limit!r}; use a whole number of bytes, or None")
         if stream.device is not device:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from headrace.device.base import BaseDevice
 from headrace.errors import InputError
-
-if TYPE_CHECKING:
-    from headrace.device.device import Device
 
 _LAST_SPECIAL_STREAM = 2
 
@@ -21,7 +19,7 @@ class Event:
 
     __slots__ = ("device", "finished", "handle", "stream", "succeeded")
 
-    def __init__(self, device: Device, stream: Stream | None, record: bool = True) -> None:
+    def __init__(self, device: BaseDevice, stream: Stream | None, record: bool = True) -> None:
         self.device, self.stream = device.usable(), stream
         self.finished = self.succeeded = False
         try:
@@ -54,7 +52,7 @@ class Event:
 class Stream:
     """A queue of work on one device. Ours never synchronize with the default stream."""
 
-    def __init__(self, device: Device, handle: int, owner: object = None) -> None:
+    def __init__(self, device: BaseDevice, handle: int, owner: object = None) -> None:
         self.device, self.handle, self._owner = device, handle, owner
         self.lock = threading.RLock()
 
@@ -84,7 +82,7 @@ class Stream:
             self.device.spare_streams.append(self.handle)
 
 
-def as_stream(device: Device, stream: Any) -> Stream:
+def as_stream(device: BaseDevice, stream: Any) -> Stream:
     """Ours as it is; a PyTorch or CuPy stream, an object with `__cuda_stream__` or a handle, borrowed."""
     if isinstance(stream, Stream):
         return stream

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from headrace.device import dlpack
+from headrace.device.base import BaseDevice
 from headrace.device.memory import Memory
 from headrace.device.stream import Event, as_stream
 from headrace.shapes.specs import Array, DType, Shape, format_shape
-
-if TYPE_CHECKING:
-    from headrace.device.device import Device
 
 
 class Tensor:
@@ -20,7 +18,13 @@ class Tensor:
     __slots__ = ("address", "device", "dtype", "memory", "ready", "shape")
 
     def __init__(
-        self, device: Device, memory: Memory, shape: Shape, dtype: DType, offset: int = 0, ready: Event | None = None
+        self,
+        device: BaseDevice,
+        memory: Memory,
+        shape: Shape,
+        dtype: DType,
+        offset: int = 0,
+        ready: Event | None = None,
     ) -> None:
         self.device, self.memory, self.shape, self.dtype, self.ready = device, memory, shape, dtype, ready
         self.address = memory.address + offset

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections import deque
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from headrace.check.observer import Work
 from headrace.check.spans import Span
 from headrace.check.watch import watch
 from headrace.device import declare, staging
+from headrace.device.base import BaseDevice
 from headrace.device.memory import Borrowed, Memory, forget_finished, last_uses
 from headrace.device.pool import BYTE, Lease, pinned_lease
 from headrace.device.stream import Event, Stream
@@ -20,16 +20,13 @@ from headrace.device.tensor import Tensor
 from headrace.errors import InputError
 from headrace.shapes.specs import Array, format_shape
 
-if TYPE_CHECKING:
-    from headrace.device.device import Device
-
 DIRECT = "direct"
 READ_ONLY = "copy() writes to a tensor or a writable array, and this target is read-only"
 _UPLOAD_BLOCK = 32 << 20
 _DOWNLOADS_AHEAD = 3
 
 
-def copy(target: Array | Tensor, source: Array | Tensor, given: Stream | None, device: Device) -> Event:
+def copy(target: Array | Tensor, source: Array | Tensor, given: Stream | None, device: BaseDevice) -> Event:
     _check(target, source, given)
     stream = given or device.own_stream
     if isinstance(target, Tensor) and isinstance(source, Tensor):
@@ -88,7 +85,7 @@ def _is_plain(array: Array) -> bool:
     return bool(array.flags.c_contiguous and array.dtype.isnative)
 
 
-def _is_direct(array: Array, device: Device) -> bool:
+def _is_direct(array: Array, device: BaseDevice) -> bool:
     lease = pinned_lease(array)
     return lease is not None and lease.pool.device.driver.kind == device.driver.kind and _is_plain(array)
 
@@ -195,7 +192,7 @@ def _through_host(target: Tensor, source: Tensor, stream: Stream) -> None:
     stream.wait(arrived)
 
 
-def route(source: Device, target: Device) -> str:
+def route(source: BaseDevice, target: BaseDevice) -> str:
     if source is target:
         return "within the device"
     if target not in source.routes:
@@ -203,7 +200,7 @@ def route(source: Device, target: Device) -> str:
     return source.routes[target]
 
 
-def _test_route(source: Device, target: Device) -> str:
+def _test_route(source: BaseDevice, target: BaseDevice) -> str:
     if not (source.driver.enable_peer(target.driver) and target.driver.enable_peer(source.driver)):
         return "through pinned memory, because the devices have no peer access"
     # Some machines report success for a peer copy and deliver nothing.

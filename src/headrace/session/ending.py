@@ -15,7 +15,7 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
-from headrace.device.device import FORKED
+from headrace.device.base import FORKED
 
 _SERVANTS = ("headrace-builder", "headrace-merger", "headrace-waiter", "headrace-worker")
 """Threads that an ending waits for."""

@@ -121,7 +121,7 @@ class Spread:
 
     def start(self, feed: Any, want: Want, given: Stream | None, waits: bool) -> Pending:
         """As a router's."""
-        work, home = _Work(), self._post_of(given.device) if given else self._home(feed)
+        work, home = _Work(), self._post_of(Device(given.device)) if given else self._home(feed)
         with self._choosing:
             loads = {post: post.load() for post in self._turns}
             post = home or min(loads, key=loads.__getitem__)
@@ -156,7 +156,7 @@ class Spread:
         if stream is None:
             return None
         if isinstance(stream, Stream):
-            post = self._post_of(stream.device)
+            post = self._post_of(Device(stream.device))
         else:  # PyTorch's and CuPy's
             index = getattr(stream, "device_index", getattr(stream, "device_id", None))
             post = next(

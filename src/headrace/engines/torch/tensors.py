@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from headrace.device import dlpack
+from headrace.device.base import BaseDevice
 from headrace.device.device import Device
 from headrace.device.pool import BYTE
 from headrace.device.stream import Stream
@@ -97,7 +98,7 @@ def _typed(data: Any, like: Tensor) -> Any:
     return data.view(dtype).view(like.shape) if like.nbytes else data.new_empty(like.shape, dtype=dtype)
 
 
-def lend(tensor: Any, device: Device, where: Any) -> Tensor:
+def lend(tensor: Any, device: BaseDevice, where: Any) -> Tensor:
     """A contiguous copy that no later run can change, which PyTorch gets back only after our last use of it."""
     own = torch.empty(tensor.shape, dtype=tensor.dtype, device=where).copy_(tensor)
     return Tensor(device, device.borrow(own.data_ptr(), own), tuple(own.shape), DTYPES[own.dtype])
