@@ -96,9 +96,9 @@ def test_scratch_memory_is_not_released_from_a_callback(session, monkeypatch):
         prove(session)
     assert not calls["free"] + calls["free_pinned"] + calls["enqueue"] + calls["allocate"]
 
-    def releasing(self, base, held, stream, pools):
-        first_new = len(held)
-        flight = start(self, base, held, stream, pools)
+    def releasing(self, base, held, batch, *rest):
+        first_new, stream = len(held), batch.stream
+        flight = start(self, base, held, batch, *rest)
         scratch = held[first_new]
         assert not scratch.pool.pinned
         device.driver.enqueue(lambda: device.driver.free(scratch.address), stream.handle)

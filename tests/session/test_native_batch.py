@@ -103,6 +103,19 @@ def test_every_kind_of_request_is_right(bare):
         assert session.stats()["replays"] == session.stats()["requests"]
 
 
+def test_a_line_of_models_is_one_batch(bare, monkeypatch):
+    second, submit, batches = model("(float[n, m] y) => (float[n, m] z) { z = Add(y, y) }"), NativeBatch.submit, []
+    with warm(bare) as first, hr.Session(second, bare, cold="device", buckets={"n": [16], "m": [1024]}) as last:
+        last.warmup({"y": floats(16, 1024)})
+        with hr.Pipeline([first, last]) as pipeline:
+            for _ in range(3):
+                pipeline.run({"x": floats(5, 999)})
+            monkeypatch.setattr(NativeBatch, "submit", lambda *arguments: batches.append(1) or submit(*arguments))
+            x = floats(5, 999, seed=1)
+            np.testing.assert_array_equal(pipeline.run({"x": x})["z"], 2 * np.maximum(x, 0))
+    assert len(batches) == 1
+
+
 def test_a_request_follows_a_slow_producer_for_longer_than_it_spins(bare):
     with warm(bare) as session:
         check(session, x := floats(8, 1024))

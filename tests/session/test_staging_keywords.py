@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import headrace as hr
+from headrace.device.batch import Batch
 from headrace.engines.ort.instance import OrtInstance
-from headrace.session import packing
 from tests.models import GEMM, add_one, assert_same, counted, filled, floats, is_right, model, open_session, plain
 from tests.watched import cpu_devices, open_device
 
@@ -117,8 +117,8 @@ def test_a_pytorch_model_is_mapped(device):
 
 
 def test_a_built_shape_is_gathered_on_the_threads_asked_for(monkeypatch):
-    gather, threads = packing.gather, []
-    monkeypatch.setattr(packing, "gather", lambda *arguments: threads.append(arguments[3]) or gather(*arguments))
+    gather, threads = Batch.gather, []
+    monkeypatch.setattr(Batch, "gather", lambda *arguments: threads.append(arguments[4]) or gather(*arguments))
     with open_session(add_one(), cpu_devices()[0], staging_threads=13) as session:
         session.warmup(filled(0, 20_000))
         assert is_right(session.run(filled(1, 20_000)), 1)

@@ -88,4 +88,4 @@ class Driver(Protocol):
     def destroy_graph(self, graph: Handle) -> None: ...
 
     def free_graph_memory(self) -> None:
-        """Give back what graphs allocated for themselves. One that is still in use allocates again at its next launch."""
+        """Give back what graphs allocated for themselves. One still in use allocates again at its next launch."""

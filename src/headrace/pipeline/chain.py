@@ -10,6 +10,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from headrace.device.batch import Batch
+from headrace.device.native_batch import open_batch
 from headrace.device.staging import inspect
 from headrace.device.stream import Stream
 from headrace.pipeline.wiring import Stage
@@ -110,9 +111,20 @@ class Chain:
         return links
 
     def _queue(self, links: list[_Link], lanes: list[Lane], values: list[Any], stream: Stream, waits: bool) -> Flight:
-        batch, first, last = Batch(stream), links[0], links[-1]
+        batch = open_batch(stream) if all(lane.graph is not None for lane in lanes) else Batch(stream)
+        before = [(lane, lane.on, lane.last) for lane in lanes]
+        try:
+            return self._fill(batch, links, lanes, values, waits)
+        except BaseException:
+            if batch.is_behind():  # each lane's next request must still follow the one before this
+                for lane, on, last in before:
+                    lane.on, lane.last = on, last
+            raise
+
+    def _fill(self, batch: Batch, links: list[_Link], lanes: list[Lane], values: list[Any], waits: bool) -> Flight:
+        first, last = links[0], links[-1]
         for link, lane in zip(links, lanes, strict=True):
-            lane.move_to(stream)
+            lane.move_to(batch.stream, batch)
             if link is first:
                 assert first.plan.bucket.packing is not None
                 held = first.plan.bucket.packing.load(values, (), waits, lane.inputs, batch, first.router.pools)
@@ -123,7 +135,7 @@ class Chain:
                 put(copies, target, lanes[giver].outputs + source, batch)
                 if repeats:
                     put(repeats, target, target, batch)
-            lane.launch(stream)
+            lane.add_to(batch)
         readout = last.plan.readouts.get(self._want) or last.plan.readout(self._want)
         flight = readout.start(lanes[-1].outputs, held, batch, last.router.pools)
         for lane in lanes:
