@@ -4,6 +4,7 @@ import pytest
 
 import headrace as hr
 from headrace.device import transfer
+from headrace.device.batch import Batch
 from headrace.device.stream import as_stream
 from headrace.session import packing, readout
 from headrace.session.lanes import Lane
@@ -32,8 +33,8 @@ def prove(session, feed=FEED):
 
 def test_a_download_does_not_overtake_compute(session, monkeypatch):
     prove(session)
-    start, other = Readout.start, session.device.stream()
-    monkeypatch.setattr(Readout, "start", lambda self, base, held, _, pools: start(self, base, held, other, pools))
+    start, other = Readout.start, Batch(session.device.stream())
+    monkeypatch.setattr(Readout, "start", lambda self, base, held, _, *rest: start(self, base, held, other, *rest))
     with pytest.raises(hr.RaceError, match=r"reads .* that the (replay|engine run) on stream \d+ of \S+ writes"):
         prove(session)
 
@@ -63,7 +64,7 @@ def test_the_final_wait_is_on_the_stream_that_did_the_work(session, monkeypatch)
         idle, worked = session.device.stream(), []
         idle.synchronize()
         known = len(check.needless_waits)
-        monkeypatch.setattr(readout, "Event", lambda device, stream: worked.append(stream) or idle.record())
+        monkeypatch.setattr(Batch, "submit", lambda batch, _: worked.append(batch.stream) or idle.record())
         try:
             session.run(FEED)
         finally:
@@ -77,12 +78,12 @@ def test_pad_and_slice_copies_are_not_on_the_default_stream(session, monkeypatch
     device, put, used = session.device, packing.put, set()
     feed = {"x": device.upload(FEED["x"])}
     feed["x"].ready.synchronize()
-    monkeypatch.setattr(copies, "put", lambda *arguments: used.add(arguments[-1].handle) or put(*arguments))
+    monkeypatch.setattr(copies, "put", lambda *arguments: used.add(arguments[-1].stream.handle) or put(*arguments))
     prove(session, feed)
     assert len(used) == 1 and used <= set(device.ledger.streams)
     # The CPU driver has no default stream, so one that ours never wait for stands in.
     default = device.stream() if device.driver.is_host else as_stream(device, 0)
-    monkeypatch.setattr(copies, "put", lambda *arguments: put(*arguments[:-1], default))
+    monkeypatch.setattr(copies, "put", lambda *arguments: put(*arguments[:-1], Batch(default)))
     with pytest.raises(hr.RaceError, match="device copy"):
         prove(session, feed)
     default.synchronize()
@@ -95,9 +96,9 @@ def test_scratch_memory_is_not_released_from_a_callback(session, monkeypatch):
         prove(session)
     assert not calls["free"] + calls["free_pinned"] + calls["enqueue"] + calls["allocate"]
 
-    def releasing(self, base, held, stream, pools):
-        first_new = len(held)
-        flight = start(self, base, held, stream, pools)
+    def releasing(self, base, held, batch, *rest):
+        first_new, stream = len(held), batch.stream
+        flight = start(self, base, held, batch, *rest)
         scratch = held[first_new]
         assert not scratch.pool.pinned
         device.driver.enqueue(lambda: device.driver.free(scratch.address), stream.handle)

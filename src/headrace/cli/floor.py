@@ -38,7 +38,7 @@ class Floor:
 
     def __init__(self, stream: Stream, feed: Mapping[str, Array], results: Mapping[str, Array]) -> None:
         self._stream, self._device = stream, stream.device
-        self._inputs, self._outputs = _Block(stream.device, feed), _Block(stream.device, results)
+        self._inputs, self._outputs = _Block(Device(stream.device), feed), _Block(Device(stream.device), results)
         for name, array in results.items():
             self._outputs.views[name][...] = array
         self._done = self._device.driver.create_event()

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from headrace.device import dlpack
+from headrace.device.base import BaseDevice
 from headrace.device.stream import Stream, as_stream
 from headrace.device.tensor import Tensor
 from headrace.errors import InputError
 from headrace.shapes.specs import Array
-
-if TYPE_CHECKING:
-    from headrace.device.device import Device
 
 _CUDA_MEMORY, _CUDA_MANAGED_MEMORY = 2, 13
 
@@ -25,7 +24,17 @@ def is_foreign(value: object) -> bool:
     return hasattr(value, "__dlpack_device__") or hasattr(value, "__cuda_array_interface__")
 
 
-def take_in(value: Any, device: Device, stream: Stream | None) -> tuple[Array | Tensor, Stream | None]:
+def says_read_only(value: Any) -> bool:
+    """By any interface but DLPack, whose older capsules have no flag for it. JAX exports those."""
+    for name in ("__cuda_array_interface__", "__array_interface__"):
+        with suppress(Exception):  # libraries raise all kinds of errors for an interface that a tensor lacks
+            return bool(getattr(value, name)["data"][1])
+    with suppress(TypeError, ValueError, BufferError):
+        return memoryview(value).readonly
+    return False
+
+
+def take_in(value: Any, device: BaseDevice, stream: Stream | None) -> tuple[Array | Tensor, Stream | None]:
     """A view of the value, and its producer's stream if that must wait until we have read it.
 
     Call this on the caller's thread: a producer orders its tensor after that thread's current stream.
@@ -46,12 +55,12 @@ def take_in(value: Any, device: Device, stream: Stream | None) -> tuple[Array | 
     return tensor, None
 
 
-def _from_interface(value: Any, device: Device) -> tuple[Tensor, Stream | None]:
+def _from_interface(value: Any, device: BaseDevice) -> tuple[Tensor, Stream | None]:
     interface = value.__cuda_array_interface__
-    address, shape = interface["data"][0], tuple(interface["shape"])
+    (address, read_only), shape = interface["data"], tuple(interface["shape"])
     if interface.get("mask") is not None or (address and not device.driver.owns(address)):
         raise InputError(f"the tensor is masked or is not on {device.name}; move it there first")
-    foreign = dlpack.Foreign(address, shape, np.dtype(interface["typestr"]), interface.get("strides"), value)
+    foreign = dlpack.Foreign(address, shape, np.dtype(interface["typestr"]), interface.get("strides"), value, read_only)
     tensor = _tensor(foreign, device)
     if interface.get("stream") is None:
         return tensor, None
@@ -60,21 +69,23 @@ def _from_interface(value: Any, device: Device) -> tuple[Tensor, Stream | None]:
     return tensor, producer
 
 
-def _tensor(foreign: dlpack.Foreign, device: Device) -> Tensor:
+def _tensor(foreign: dlpack.Foreign, device: BaseDevice) -> Tensor:
     if foreign.strides is not None and 0 not in foreign.shape:
         expected = foreign.dtype.itemsize
         for size, stride in zip(foreign.shape[::-1], foreign.strides[::-1], strict=True):
             if size > 1 and stride != expected:
                 raise InputError("the device tensor is not contiguous; pass a contiguous copy, as from .contiguous()")
             expected *= size
-    return Tensor(device, device.borrow(foreign.address, foreign.owner), foreign.shape, foreign.dtype)
+    memory = device.borrow(foreign.address, foreign.owner)
+    memory.read_only = foreign.read_only
+    return Tensor(device, memory, foreign.shape, foreign.dtype)
 
 
 def _host_view(foreign: dlpack.Foreign) -> Array:
     if 0 in foreign.shape:
         return np.empty(foreign.shape, foreign.dtype)
     interface = {
-        "data": (foreign.address, False),
+        "data": (foreign.address, foreign.read_only),
         "shape": foreign.shape,
         "strides": foreign.strides or None,
         "typestr": f"|V{foreign.dtype.itemsize}",  # the interface has no name for bfloat16

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from headrace.device.base import BaseDevice
 from headrace.errors import InputError
-
-if TYPE_CHECKING:
-    from headrace.device.device import Device
 
 _LAST_SPECIAL_STREAM = 2
 
@@ -19,10 +17,11 @@ no_capture = threading.RLock()
 class Event:
     """A point in a stream's work. It is recorded once, so it always means the same point."""
 
-    __slots__ = ("device", "finished", "handle", "stream")
+    __slots__ = ("device", "finished", "handle", "stream", "succeeded")
 
-    def __init__(self, device: Device, stream: Stream | None) -> None:
-        self.device, self.stream, self.finished = device.usable(), stream, False
+    def __init__(self, device: BaseDevice, stream: Stream | None, record: bool = True) -> None:
+        self.device, self.stream = device.usable(), stream
+        self.finished = self.succeeded = False
         try:
             handle = device.spare_events.pop()
         except IndexError:
@@ -30,7 +29,7 @@ class Event:
         self.handle = handle
         if stream is None:
             device.driver.record_all(handle)
-        else:
+        elif record:  # otherwise a native batch does
             device.driver.record(handle, stream.handle)
 
     def done(self) -> bool:
@@ -40,7 +39,9 @@ class Event:
 
     def synchronize(self) -> None:
         """Block until the work before this event is done, and raise its error if it failed."""
-        self.device.usable().driver.synchronize(self.handle)
+        device = self.device.usable()
+        if not self.succeeded:
+            device.driver.synchronize(self.handle)
         self.finished = True
 
     def __del__(self) -> None:
@@ -51,7 +52,7 @@ class Event:
 class Stream:
     """A queue of work on one device. Ours never synchronize with the default stream."""
 
-    def __init__(self, device: Device, handle: int, owner: object = None) -> None:
+    def __init__(self, device: BaseDevice, handle: int, owner: object = None) -> None:
         self.device, self.handle, self._owner = device, handle, owner
         self.lock = threading.RLock()
 
@@ -81,7 +82,7 @@ class Stream:
             self.device.spare_streams.append(self.handle)
 
 
-def as_stream(device: Device, stream: Any) -> Stream:
+def as_stream(device: BaseDevice, stream: Any) -> Stream:
     """Ours as it is; a PyTorch or CuPy stream, an object with `__cuda_stream__` or a handle, borrowed."""
     if isinstance(stream, Stream):
         return stream

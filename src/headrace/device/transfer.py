@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections import deque
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,22 +12,21 @@ from headrace.check.observer import Work
 from headrace.check.spans import Span
 from headrace.check.watch import watch
 from headrace.device import declare, staging
-from headrace.device.memory import Memory, forget_finished, last_uses
+from headrace.device.base import BaseDevice
+from headrace.device.memory import Borrowed, Memory, forget_finished, last_uses
 from headrace.device.pool import BYTE, Lease, pinned_lease
 from headrace.device.stream import Event, Stream
 from headrace.device.tensor import Tensor
 from headrace.errors import InputError
 from headrace.shapes.specs import Array, format_shape
 
-if TYPE_CHECKING:
-    from headrace.device.device import Device
-
 DIRECT = "direct"
+READ_ONLY = "copy() writes to a tensor or a writable array, and this target is read-only"
 _UPLOAD_BLOCK = 32 << 20
 _DOWNLOADS_AHEAD = 3
 
 
-def copy(target: Array | Tensor, source: Array | Tensor, given: Stream | None, device: Device) -> Event:
+def copy(target: Array | Tensor, source: Array | Tensor, given: Stream | None, device: BaseDevice) -> Event:
     _check(target, source, given)
     stream = given or device.own_stream
     if isinstance(target, Tensor) and isinstance(source, Tensor):
@@ -61,14 +59,22 @@ def copy(target: Array | Tensor, source: Array | Tensor, given: Stream | None, d
 
 
 def _check(target: Array | Tensor, source: Array | Tensor, stream: Stream | None) -> None:
-    if not isinstance(target, Tensor) and not (isinstance(target, np.ndarray) and target.flags.writeable):
+    if not isinstance(target, Tensor | np.ndarray):
         raise InputError(f"copy() writes to a tensor or a writable array, not to this {type(target).__name__}")
+    if _is_read_only(target):
+        raise InputError(READ_ONLY)
     if target.shape != source.shape or target.dtype.newbyteorder("=") != source.dtype.newbyteorder("="):
         came, wanted = (f"{end.dtype} {format_shape(end.shape)}" for end in (source, target))
         raise InputError(f"copy() cannot put {came} into {wanted}; it neither casts nor broadcasts")
     devices = [end.device for end in (target, source) if isinstance(end, Tensor)]
     if stream is not None and devices and stream.device not in devices:
         raise InputError(f"copy() got a stream of {stream.device.name} for a tensor on {devices[0].name}")
+
+
+def _is_read_only(end: Array | Tensor) -> bool:
+    if isinstance(end, Tensor):
+        return isinstance(end.memory, Borrowed) and end.memory.read_only
+    return not end.flags.writeable
 
 
 def _memory_of(end: Array | Tensor) -> Memory | None:
@@ -79,7 +85,7 @@ def _is_plain(array: Array) -> bool:
     return bool(array.flags.c_contiguous and array.dtype.isnative)
 
 
-def _is_direct(array: Array, device: Device) -> bool:
+def _is_direct(array: Array, device: BaseDevice) -> bool:
     lease = pinned_lease(array)
     return lease is not None and lease.pool.device.driver.kind == device.driver.kind and _is_plain(array)
 
@@ -186,7 +192,7 @@ def _through_host(target: Tensor, source: Tensor, stream: Stream) -> None:
     stream.wait(arrived)
 
 
-def route(source: Device, target: Device) -> str:
+def route(source: BaseDevice, target: BaseDevice) -> str:
     if source is target:
         return "within the device"
     if target not in source.routes:
@@ -194,7 +200,7 @@ def route(source: Device, target: Device) -> str:
     return source.routes[target]
 
 
-def _test_route(source: Device, target: Device) -> str:
+def _test_route(source: BaseDevice, target: BaseDevice) -> str:
     if not (source.driver.enable_peer(target.driver) and target.driver.enable_peer(source.driver)):
         return "through pinned memory, because the devices have no peer access"
     # Some machines report success for a peer copy and deliver nothing.

@@ -4,11 +4,12 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from headrace.drivers.gil import DEFAULT_INTERVAL, contention
+from headrace.drivers.device_wait import DeviceWaiter
 from headrace.drivers.protocol import Driver, Handle
 from headrace.errors import CaptureError, CaptureInterruptedError, DeviceError, OutOfMemoryError
 
@@ -64,6 +65,8 @@ class GpuDriver(ABC):
     dlpack_device: tuple[int, int]
     default_streams: tuple[int, ...]
     is_host = False
+    entry_points: bytes
+    """What `EntryPoints.table` gives for this device."""
     _own_faults: tuple[str, ...] = ("not permitted", "capturing blocking stream", "capture sequence")
     """Words in the error of work that spoiled its own capture."""
 
@@ -71,19 +74,39 @@ class GpuDriver(ABC):
         self.index = index
         self._api = api
         self._any_direction = api.MemcpyKind(4)
+        self._waiter = DeviceWaiter(self, f"headrace-{self.kind}:{index}", self._allow_during_captures)
+        self._device_waits: dict[int, Future[None]] = {}
+        """By an event's address, what stands for it after `record_all`."""
 
     @abstractmethod
-    def record_all(self, event: Handle) -> None: ...
+    def _allow_during_captures(self) -> None:
+        """Or this thread would spoil the program's own captures in the global mode, which is PyTorch's default."""
 
     @abstractmethod
     def _adopt_tables(self, graph: Any, tables: list[int], stream: int) -> None:
         """Make the graph independent of host memory, adding the device memory that this takes to `tables`."""
 
+    @abstractmethod
+    def native_error(self, function: int, status: int) -> DeviceError:
+        """For the status that native code got from the entry point with this index."""
+
+    def event_address(self, event: Handle) -> int:
+        """For native code that orders a stream after the event; 0 if there is nothing left to wait for."""
+        return int(event)
+
+    def prepare_record(self, event: Handle, stream: int) -> int:
+        """The address of an event that native code is about to record on the stream."""
+        self._device_waits.pop(address := int(event), None)
+        return address
+
     def _error(self, name: str, status: Any) -> DeviceError:
+        return self._failure(self.kind + name, status)
+
+    def _failure(self, function: str, status: Any) -> DeviceError:
         self._api.GetLastError()
         kind = OutOfMemoryError if int(status) == _OUT_OF_MEMORY else DeviceError
         lost = "; the GPU is lost until this process restarts" if int(status) in _FATAL else ""
-        return kind(f"{self.kind}{name} failed on {self.kind}:{self.index} with {status.name}{lost}")
+        return kind(f"{function} failed on {self.kind}:{self.index} with {status.name}{lost}")
 
     def _call(self, name: str, *arguments: Any) -> Any:
         status, *values = getattr(self._api, name)(*arguments)
@@ -121,22 +144,28 @@ class GpuDriver(ABC):
         return self._call("EventCreateWithFlags", 0 if timed else _DISABLE_TIMING)
 
     def destroy_event(self, event: Handle) -> None:
+        self._device_waits.pop(int(event), None)
         self._call("EventDestroy", event)
 
-    # The five calls of a warm request skip `_call`, which would double their cost.
+    def record_all(self, event: Handle) -> None:
+        self._device_waits[int(event)] = self._waiter.start()
+
+    # The five calls that requests make most skip `_call`, which would double their cost.
 
     def record(self, event: Handle, stream: int) -> None:
-        started = time.perf_counter()
+        self._device_waits.pop(int(event), None)
         if status := self._api.EventRecord(event, stream)[0]:
             raise self._error("EventRecord", status)
-        if (seconds := time.perf_counter() - started) >= DEFAULT_INTERVAL or contention.delays:
-            contention.note(seconds)
 
     def wait_event(self, stream: int, event: Handle) -> None:
-        if status := self._api.StreamWaitEvent(stream, event, 0)[0]:
+        if device_wait := self._device_waits.get(int(event)):
+            device_wait.result()
+        elif status := self._api.StreamWaitEvent(stream, event, 0)[0]:
             raise self._error("StreamWaitEvent", status)
 
     def query(self, event: Handle) -> bool:
+        if device_wait := self._device_waits.get(int(event)):
+            return device_wait.done() and device_wait.result() is None  # which raises its failure
         status = self._api.EventQuery(event)[0]
         if status and status != _NOT_READY:
             raise self._error("EventQuery", status)
@@ -161,7 +190,9 @@ class GpuDriver(ABC):
                 time.sleep(5e-5)
 
     def _block_on(self, event: Handle) -> None:
-        if status := self._api.EventSynchronize(event)[0]:
+        if device_wait := self._device_waits.get(int(event)):
+            device_wait.result()
+        elif status := self._api.EventSynchronize(event)[0]:
             raise self._error("EventSynchronize", status)
 
     def elapsed(self, start: Handle, end: Handle) -> float:
@@ -234,3 +265,6 @@ class GpuDriver(ABC):
             self._call("GraphExecDestroy", graph.executable)
         for table in graph.tables:
             self.free(table)
+
+    def free_graph_memory(self) -> None:
+        self._call("DeviceGraphMemTrim", self.index)

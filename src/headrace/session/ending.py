@@ -14,8 +14,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from headrace.check.watch import watch
+from headrace.device.base import FORKED
 from headrace.device.calls import Calls
-from headrace.device.device import FORKED, Device, copy
+from headrace.device.device import Device, copy
 from headrace.device.pool import Lease, Pool
 from headrace.device.scratch import Scratch
 from headrace.device.stream import Event, Stream, no_capture
