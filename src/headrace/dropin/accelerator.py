@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from headrace.device.device import FORKED
+from headrace.device.base import FORKED
 from headrace.errors import ClosedError, HeadraceError, InputError
 from headrace.session.ending import end_later
 from headrace.session.session import Session

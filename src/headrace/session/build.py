@@ -124,7 +124,7 @@ class Build:
         with self._measuring():
             poisoned = list(map(poison, self.expected.values()))
             packing = Packing([a.shape for a in poisoned], [a.dtype for a in poisoned], [Fill()] * len(poisoned))
-            packing.load(poisoned, (), False, lane.outputs, stream, self._pools)
+            packing.load(poisoned, (), False, lane.outputs, Batch(stream), self._pools)
             self._check_replay(lane)
         if not bucket.lanes:
             bucket.device_seconds = self._time_replay(lane)
