@@ -13,3 +13,5 @@ class Axis:
     """Where the axis comes out. Complete only when there is no obstacle."""
     obstacle: str | None
     """Why a row of this axis may depend on the other rows or on their number; None when it cannot."""
+    no_rule: str | None = None
+    """Why padding on this axis cannot be masked, naming the operator; None when it can."""

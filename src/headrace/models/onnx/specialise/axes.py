@@ -1,0 +1,98 @@
+"""Finds which dynamic axes move together, whether their rows are independent, and whether they can be masked."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from headrace.models.onnx.specialise.graph import Array, Graph, Unsupported
+from headrace.models.onnx.specialise.sizes import Size, Sym, at_sample, factors
+from headrace.models.onnx.specialise.step import AS_NUMBER
+from headrace.models.onnx.specialise.trace import Member, Shape, Trace, label
+from headrace.shapes.axes import Axis
+
+_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_PLACEHOLDER_NAMES = {"none", "null", "unk", "unknown", "dynamic"}
+
+
+@dataclass(frozen=True)
+class Study:
+    """What holds for requests with the same inputs and guard values as the sample."""
+
+    axes: list[Axis]
+    """Ordered by lowest axis, and then by input."""
+
+
+def study(
+    model: ir.Model,
+    shapes: Mapping[str, Shape],
+    guards: Mapping[str, Array] | None = None,
+    pause: Callable[[], None] = lambda: None,
+) -> Study:
+    """Trace one request with every dynamic axis as an unknown. Axes are tied by operators, never by equal sizes."""
+    trace = Trace(model, True, pause)
+    trace.declare(shapes, shapes, None, guards or {})
+    g = trace.g
+    if not trace.members:
+        return Study([])
+    exits: list[tuple[int, Member]] = []
+    try:
+        exits = _exits(trace)
+    except Unsupported as error:
+        g.obstacles = g.no_rules = dict.fromkeys(range(len(g.sizes)), str(error))
+    for node in trace.model.graph.all_nodes():
+        if node.op_type in _RANDOM:
+            g.where = label(node)
+            g.refuse(g.sizes, "is random")
+    for dims, g.where in trace.together.items():
+        roots = _roots(g, dims)
+        g.depend([g.sizes[root] for root in roots if roots.count(root) > 1], "has it twice in one tensor")
+    _tie_namesakes(trace)
+
+    inputs, outputs = defaultdict(list), defaultdict(list)
+    for number, member in enumerate(trace.members):
+        inputs[g.root(number)].append(member)
+    for number, place in exits:
+        outputs[g.root(number)].append(place)
+    obstacles, no_rules = _first_of_each_group(g, g.obstacles), _first_of_each_group(g, g.no_rules)
+    order = sorted(inputs, key=lambda root: min(axis for _, axis in inputs[root]))
+    return Study([Axis(tuple(inputs[n]), tuple(outputs[n]), obstacles.get(n), no_rules.get(n)) for n in order])
+
+
+def _exits(trace: Trace) -> list[tuple[int, Member]]:
+    """Each output axis that is an input axis, with that one's number."""
+    g, found = trace.g, []
+    for name, tensor in dict(zip((v.name or "" for v in trace.model.graph.outputs), trace.run(), strict=True)).items():
+        g.where = f"output '{name}'"
+        g.depend(tensor.carried(), AS_NUMBER)
+        for axis, dim in enumerate(tensor.known_dims or ()):
+            if isinstance(dim, Sym) and dim.op == "input":
+                found.append((min(dim.members), (name, axis)))
+            else:
+                g.depend([dim], f"has it merged into axis {axis}")
+    return found
+
+
+def _roots(g: Graph, dims: tuple[Size, ...]) -> list[int]:
+    return [root for factor in factors(*dims)[1] for root in {g.root(member) for member in factor.members}]
+
+
+def _first_of_each_group(g: Graph, reasons: dict[int, str]) -> dict[int, str]:
+    return {g.root(member): reason for member, reason in reversed(reasons.items())}
+
+
+def _tie_namesakes(trace: Trace) -> None:
+    """Independent axes with one name, such as the batches of two towers, are one axis unless a tensor has both."""
+    g, declared = trace.g, {value.name: value.shape for value in trace.inputs}
+    blocked, namesakes = _first_of_each_group(g, g.obstacles), defaultdict(list)
+    for number, (name, axis) in enumerate(trace.members):
+        dim = None if (shape := declared[name]) is None else shape[axis]
+        title = dim.value or "" if isinstance(dim, ir.SymbolicDim) else ""
+        if any(map(str.isalpha, title)) and title.lower() not in _PLACEHOLDER_NAMES and g.root(number) not in blocked:
+            namesakes[title, at_sample(g.sizes[number])].append(number)
+    for numbers in namesakes.values():
+        roots = {g.root(number) for number in numbers}
+        if len(roots) > 1 and all(len(roots.intersection(_roots(g, dims))) < 2 for dims in trace.together):
+            for root in roots:
+                g.tie(root, min(roots))

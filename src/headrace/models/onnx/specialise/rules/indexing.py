@@ -1,0 +1,147 @@
+"""Operators that read or write at indices. An index in the padding may be anything, so it is masked."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from headrace.models.onnx.specialise.graph import INT64, Graph, Rejected, Tensor
+from headrace.models.onnx.specialise.masks import choose, is_real, mask, padded_axes
+from headrace.models.onnx.specialise.moves import align, compact, cut
+from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, at_most, less
+from headrace.models.onnx.specialise.step import AS_NUMBER, Rule, Step
+
+
+def checked(g: Graph, index: Tensor, dims: Sequence[Size], verb: str = "gathers along it") -> Tensor:
+    """Indices that mean in the bucket what they did at the true size. Several `dims` go with the last axis."""
+    g.depend(dims, verb)
+    g.depend(index.carried(), AS_NUMBER)
+    if (data := index.read()) is not None:
+        if not index.carried() and not padded_axes(dims):
+            return index
+        found = []
+        for column, dim in zip(data.reshape(-1, len(dims)).T, dims, strict=True):
+            for value in column.tolist() if data.dtype == object else (int(column.min()), int(column.max())):
+                g.require(less(value, dim))
+                g.require(at_most(-dim, value))
+            found.append([value + dim if g.decide(less(value, 0)) else value for value in column.tolist()])
+        return g.constant(np.array(found, object).T.reshape(data.shape), index.dtype)
+    if index.span is not None and len(dims) == 1:
+        g.require(less(index.span[1], dims[0]))
+        g.require(at_most(-dims[0], index.span[0]))
+        if at_most(0, index.span[0]) == 1:
+            return mask(g, index, None, 0)
+    index = mask(g, index, None, 0)
+    if not padded_axes(dims):
+        return index
+    true, beyond = (g.constant(each if len(each) > 1 else each[0]) for each in (dims, [*map(at_bucket, dims)]))
+    wide = g.cast(index, INT64)
+    wide = g.math("Where", g.math("Less", wide, 0), g.math("Add", wide, true), wide)
+    # An index that is out of range stays so, and the engine treats it as it would have.
+    is_valid = g.math("And", g.math("Less", -1, wide), g.math("Less", wide, true))
+    return g.math("Where", is_valid, wide, beyond)
+
+
+def _gather(step: Step) -> list[Tensor]:
+    axis = step.axis(0)
+    x, dims = step.compacted(0, axis), step[1].dims
+    step[1] = checked(step.g, step[1], [x.dims[axis]])
+    return step.emit(x.resized(axis, *dims))
+
+
+def _by_element(step: Step, axis: int, verb: str) -> None:
+    """Off the axis, an index reads the row that it lies in itself, and there may be fewer indices than rows."""
+    g = step.g
+    for each, (have, wanted) in enumerate(zip(step[0].dims, step[1].dims, strict=True)):
+        if each != axis and g.tied(have) != g.tied(wanted):
+            g.depend([have, wanted], verb)
+            have, wanted = step.compacted(0, each).dims[each], step.compacted(1, each).dims[each]
+            g.require(at_most(wanted, have))
+            if at_bucket(wanted) > at_bucket(have):
+                raise Rejected("does not accept the bucket's sizes")
+    step[1] = checked(g, step[1], [step.compacted(0, axis).dims[axis]], verb)
+
+
+def _gather_elements(step: Step) -> list[Tensor]:
+    _by_element(step, step.axis(0), "gathers along it")
+    return step.emit(step[1].dims)
+
+
+def _gather_nd(step: Step) -> list[Tensor]:
+    g, batch = step.g, step.attribute("batch_dims", 0)
+    g.refuse(step[1].dims[-1:], "has it in its parameters")
+    labels = [[*range(batch), *[None] * (step[index].rank - batch)] for index in (0, 1)]
+    (x, index), _ = align(g, [step[0], step[1]], labels)
+    end = batch + index.shape[-1]
+    step[0] = x = compact(g, x, range(batch, end))
+    step[1] = checked(g, index, x.dims[batch:end])
+    return step.emit([*index.dims[:-1], *x.dims[end:]])
+
+
+def _scatter(step: Step, axis: int, padded: frozenset[int], spare: Tensor) -> list[Tensor]:
+    """Updates from the padding go to a spare row, which is cut off again."""
+    g, x = step.g, step[0]
+    if not padded:
+        return step.emit(x.dims)
+    step[1] = choose(g, is_real(g, step[1].dims, padded), step[1], spare)
+    dims = x.resized(axis, x.shape[axis] + 1)
+    step[0] = g.emit("Concat", [x, cut(g, x, axis, 0, 1)], dims, axis=axis)
+    return [cut(g, step.emit(dims)[0], axis, 0, x.dims[axis])]
+
+
+def _scatter_elements(step: Step) -> list[Tensor]:
+    g, axis = step.g, step.axis(0)
+    _by_element(step, axis, "scatters along it")
+    (step[1], step[2]), _ = align(g, [step[1], step[2]], [range(step[1].rank)] * 2)
+    g.depend([step[1].dims[axis]], "scatters along it")
+    # Padding on another axis writes into the data's own padding, if the data has the same.
+    shared = {n for n in range(step[0].rank) if n != axis and g.tied(step[0].dims[n]) == g.tied(step[1].dims[n])}
+    if padded := padded_axes(step[1].dims) - shared:
+        step[1] = _from_the_front(g, step[1], g.constant(step[0].shape[axis], step[1].dtype))
+    return _scatter(step, axis, padded, g.constant(step[0].shape[axis], step[1].dtype))
+
+
+def _scatter_nd(step: Step) -> list[Tensor]:
+    g, depth, rank = step.g, step[1].shape[-1], step[1].rank - 1
+    g.refuse(step[1].dims[-1:], "has it in its parameters")
+    rest = range(rank, rank + step[0].rank - depth)
+    labels: list[Sequence[int | None]] = [[*[None] * depth, *rest], [*range(rank), None], [*range(rank), *rest]]
+    (x, index, step[2]), _ = align(g, [step[0], step[1], step[2]], labels)
+    step[0] = x = compact(g, x, range(depth))
+    g.depend(index.dims, "scatters along it")
+    step[1] = checked(g, index, x.dims[:depth], "scatters along it")
+    if padded := padded_axes(index.dims):
+        step[1] = _from_the_front(g, step[1], g.constant(x.shape[:depth]))
+    return _scatter(step, 0, padded, g.constant([x.shape[0], *[0] * (depth - 1)]))
+
+
+def _from_the_front(g: Graph, index: Tensor, sizes: Tensor) -> Tensor:
+    """The spare row must change neither what a negative index means, nor that an index beyond the end is wrong."""
+    index = g.math("Where", g.math("Less", index, 0), g.math("Add", index, sizes), index)
+    is_valid = g.math("And", g.math("Less", -1, index), g.math("Less", index, sizes))
+    return g.math("Where", is_valid, index, g.math("Add", sizes, 1))
+
+
+def _one_hot(step: Step) -> list[Tensor]:
+    (depth,), dims = step.sizes(1), list(step[0].dims)
+    step.g.refuse([depth], AS_NUMBER)
+    dims.insert(range(len(dims) + 1)[step.attribute("axis", -1)], depth if isinstance(depth, Sym) else int(depth))
+    return step.emit(dims, dtypes=[step[2].dtype])
+
+
+def _grid_sample(step: Step) -> list[Tensor]:
+    g, rest = step.g, [None] * (step[0].rank - 1)
+    (x, grid), _ = align(g, [step[0], step[1]], [[0, *rest]] * 2)
+    g.refuse([*x.dims[2:], grid.dims[-1]], "samples along it")
+    step[0], step[1] = x, mask(g, grid, None, 0)
+    return step.emit([*x.dims[:2], *grid.dims[1:-1]])
+
+
+RULES: dict[str, Rule] = {
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "GridSample": _grid_sample,
+    "OneHot": _one_hot,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
+}
