@@ -87,8 +87,8 @@ class Export:
             if tensor not in self._values:
                 is_absent = tensor.name == "" and tensor not in self._live
                 self._values[tensor] = ir.Value(name="") if is_absent else self._fresh(tensor.name)
-        outputs = [self._values[tensor] for tensor in op.outputs]
-        attributes, name = self._attributes(op.attributes, scope), self._node_name(op.name, op.op_type)
+        outputs, kind = [self._values[tensor] for tensor in op.outputs], "mask" if op.is_mask else op.op_type
+        attributes, name = self._attributes(op.attributes, scope), self._node_name(op.name, kind)
         self._nodes.append(ir.Node(op.domain, op.op_type, inputs, attributes, outputs=outputs, name=name))
 
     def _value(self, tensor: Tensor) -> ir.Value:

@@ -87,7 +87,9 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Sqrt": lambda a: apply("sqrt", a),
     "Reciprocal": lambda a: apply("/", 1.0, a),
     "Pow": lambda a, b: apply("pow", a, b),
-    **{name: _rounding(name.lower()) for name in ("Floor", "Ceil", "Round")},
+    "Floor": _rounding("floor"),
+    "Ceil": _rounding("ceil"),
+    "Round": _rounding("round"),
 }
 _REDUCTIONS = {"ReduceProd": _multiply, "ReduceSum": _add, "ReduceMin": _min, "ReduceMax": _max}
 

@@ -6,7 +6,7 @@ request, and bounds that hold for every request.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from headrace.models.onnx.specialise.program import OPERATIONS
@@ -93,13 +93,15 @@ def apply(op: str, *args: Any, within: tuple[float, float] = _UNBOUNDED) -> Any:
     return found
 
 
+_integer: Callable[..., Size] = apply
+
+
 def merged(dims: Iterable[Size]) -> Size:
     """The dimension that a reshape makes of these. If any but the first is padded, it has padding between its rows."""
     found = segments(dims)
     if len(found) < 2:
         return product(found)
-    result: Size = apply("merged", *found, within=bounds(product(found)))
-    return result
+    return _integer("merged", *found, within=bounds(product(found)))
 
 
 def segments(dims: Iterable[Size]) -> list[Size]:
@@ -151,15 +153,14 @@ def _sum(constant: int, terms: dict[Sym, int]) -> Size:
         return kept[0]
     ends = [sorted((terms[term] * term.low, terms[term] * term.high)) for term in kept]
     within = constant + sum(low for low, _ in ends), constant + sum(high for _, high in ends)
-    result: Size = apply("sum", constant, *(item for term in kept for item in (terms[term], term)), within=within)
-    return result
+    return _integer("sum", constant, *(item for term in kept for item in (terms[term], term)), within=within)
 
 
 def factors(*sizes: Size) -> tuple[int, list[Sym]]:
     """Their product, as a constant and the expressions that it multiplies, in order."""
     scale, found = 1, list[Sym]()
-    for size in (part for size in sizes for part in parts(size)):
-        constant, terms = linear(size)
+    for part in (part for size in sizes for part in parts(size)):
+        constant, terms = linear(part)
         if not terms:
             scale *= constant
             continue
@@ -192,12 +193,12 @@ def quotient(dividend: Size, divisor: Size) -> "Size | None":
     return None if scale % other else product([scale // other, *above])
 
 
-def _floor_divide(dividend: Size, divisor: Size) -> Any:
+def _floor_divide(dividend: Size, divisor: Size) -> Size:
     if (exact := quotient(dividend, divisor)) is not None:
         return exact
     if isinstance(divisor, Sym) or divisor < 0:
         low, high = bounds(dividend)
-        return apply("//", dividend, divisor, within=(0, high) if low >= 0 < bounds(divisor)[0] else _UNBOUNDED)
+        return _integer("//", dividend, divisor, within=(0, high) if low >= 0 < bounds(divisor)[0] else _UNBOUNDED)
     constant, terms = linear(dividend)
     whole = _sum(constant // divisor, {term: n // divisor for term, n in terms.items() if n % divisor == 0})
     terms = {term: n for term, n in terms.items() if n % divisor}
@@ -208,16 +209,16 @@ def _floor_divide(dividend: Size, divisor: Size) -> Any:
         return whole
     (term, coefficient), *others = terms.items()
     if not others and coefficient == common and term.op == "//" and isinstance(term.args[1], int) and term.args[1] > 0:
-        return whole + (term.args[0] + constant * term.args[1]) // (term.args[1] * divisor)
+        return whole + _floor_divide(term.args[0] + constant * term.args[1], term.args[1] * divisor)
     low, high = (end if math.isinf(end) else end // divisor for end in bounds(rest))
-    return whole + apply("//", rest, divisor, within=(low, high))
+    return whole + _integer("//", rest, divisor, within=(low, high))
 
 
-def _remainder(dividend: Size, divisor: Size) -> Any:
+def _remainder(dividend: Size, divisor: Size) -> Size:
     if quotient(dividend, divisor) is not None:
         return 0
     low, high = bounds(divisor)
-    return apply("%", dividend, divisor, within=(0, high - 1) if low > 0 else _UNBOUNDED)
+    return _integer("%", dividend, divisor, within=(0, high - 1) if low > 0 else _UNBOUNDED)
 
 
 def less(first: Size, second: Size) -> Any:

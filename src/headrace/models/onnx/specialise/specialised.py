@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from headrace.errors import InputError, ModelError
 from headrace.models.onnx.specialise.export import SIZES, Export
+from headrace.models.onnx.specialise.fold import whole
 from headrace.models.onnx.specialise.graph import Array
 from headrace.models.onnx.specialise.program import OPERATIONS, Program
 from headrace.models.onnx.specialise.sizes import Size, Sym
@@ -81,7 +82,7 @@ class Specialised:
     def from_json(cls, model: ir.Model, data: Any) -> "Specialised":
         try:
             shapes = {name: _whole(shape) for name, shape in data["inputs"].items()}
-            members = [(name, *_whole([axis], len(shapes[name]))) for name, axis in data["members"]]
+            members = [(name, _whole([axis], len(shapes[name]))[0]) for name, axis in data["members"]]
             constants = [n if type(n) is int else float.fromhex(n) for n in data["constants"]]
             first = len(members) + len(constants)
             steps = [(op, _whole(operands, first + n)) for n, (op, operands) in enumerate(data["steps"])]
@@ -93,7 +94,7 @@ class Specialised:
                 {name: None if shape is None else _whole(shape) for name, shape in data["output_shapes"].items()},
                 _whole([data["masks"]])[0],
                 shapes,
-                [(name, axis) for name, axis in members],
+                members,
                 Program(constants, steps, _whole(data["conditions"], end)),
                 _whole(data["slots"], end),
                 {name: None if at is None else _whole(at, end) for name, at in data["outputs"].items()},
@@ -149,7 +150,7 @@ def _compile(arguments: list[Size], conditions: list[Size], results: list[Size])
     while pending:
         if (size := pending.pop()) not in found:
             # 2.0 and 2 share a place, which must hold the integer: it may be a dimension.
-            found[int(size) if isinstance(size, float) and size.is_integer() else size] = None
+            found[whole(size)] = None
             pending += size.args if isinstance(size, Sym) else ()
     constants = [size for size in found if not isinstance(size, Sym)]
     steps = sorted((size for size in found if isinstance(size, Sym) and size.op != "input"), key=lambda size: size.id)

@@ -10,8 +10,8 @@ from headrace.models.onnx.specialise.masks import mask
 from headrace.models.onnx.specialise.moves import broadcast
 from headrace.models.onnx.specialise.step import Rule, Step
 
-_KEEP_ZERO = """Abs Asin Asinh Atan Atanh Ceil Celu Elu Erf Floor Gelu HardSwish LeakyRelu Mish Neg Relu Round Selu Sign Sin
-    Sinh Softsign Sqrt Swish Tan Tanh com.microsoft.Gelu com.microsoft.QuickGelu"""
+_KEEP_ZERO = """Abs Asin Asinh Atan Atanh Ceil Celu Elu Erf Floor Gelu HardSwish LeakyRelu Mish Neg Relu Round Selu
+    Sign Sin Sinh Softsign Sqrt Swish Tan Tanh com.microsoft.Gelu com.microsoft.QuickGelu"""
 _UNARY = "Acos Acosh BitwiseNot Cos Cosh Exp HardSigmoid Log Not Reciprocal Shrink Sigmoid Softplus ThresholdedRelu"
 _BROADCASTING = """And BitShift BitwiseAnd BitwiseOr BitwiseXor Clip Max Mean Min Mul Or Pow PRelu Sum Xor
     com.microsoft.BiasGelu com.microsoft.FastGelu com.microsoft.BiasAdd"""

@@ -123,6 +123,7 @@ def _from_the_front(g: Graph, index: Tensor, sizes: Tensor) -> Tensor:
 
 def _one_hot(step: Step) -> list[Tensor]:
     (depth,), dims = step.sizes(1), list(step[0].dims)
+    step.fixed(1, 2)
     step.g.refuse([depth], AS_NUMBER)
     dims.insert(range(len(dims) + 1)[step.attribute("axis", -1)], depth if isinstance(depth, Sym) else int(depth))
     return step.emit(dims, dtypes=[step[2].dtype])

@@ -4,7 +4,7 @@ from typing import Any
 
 from headrace.models.onnx.specialise.fold import scaled
 from headrace.models.onnx.specialise.graph import FLOAT, INT64, Graph, NoRule, Tensor
-from headrace.models.onnx.specialise.masks import positions, view
+from headrace.models.onnx.specialise.masks import mask, positions, view
 from headrace.models.onnx.specialise.moves import clamp, compact
 from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, less, maximum, plain, quotient
 from headrace.models.onnx.specialise.step import Rule, Step
@@ -45,6 +45,9 @@ def _resize(step: Step) -> list[Tensor]:
             x = g.emit("Gather", [x, clamp(g, positions(g, old), None, old - 1)], x.dims, axis=axis)
     resized = [x.dims[axis] if axis in by_hand else dim for axis, dim in enumerate(dims)]
     if tuple(resized) != x.dims or not by_hand:
+        if step.attribute("mode", "nearest") != "nearest":
+            # An engine also reads the next row, with weight 0, on an image axis whose size stays the same.
+            x = mask(g, x, [n for n in range(x.rank > 3, x.rank) if resized[n] == x.dims[n]], 0)
         step[0] = x
         if sizes:
             step[3] = g.constant([at_bucket(resized[axis]) for axis in axes])

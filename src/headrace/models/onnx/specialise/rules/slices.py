@@ -145,6 +145,8 @@ def _pad(step: Step) -> list[Tensor]:
         return [view(g, step[0], dims)]
     if step.has(1):
         step[1] = g.constant(pads)
+        if step.has(3):
+            step[3] = g.constant(axes)
         return step.emit(dims)
     return step.emit(dims, attributes={"pads": pads})
 

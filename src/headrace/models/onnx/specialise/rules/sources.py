@@ -80,7 +80,7 @@ def _range(step: Step) -> list[Tensor]:
 
 
 def _eye_like(step: Step) -> list[Tensor]:
-    values = np.eye(*step[0].shape[:2], k=step.attribute("k", 0))
+    values = np.eye(step[0].shape[0], step[0].shape[1], k=step.attribute("k", 0))
     return [_counted(step, values, [*map(plain, step[0].dims)], ir.DataType(step.attribute("dtype", step[0].dtype)))]
 
 

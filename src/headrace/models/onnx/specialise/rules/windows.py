@@ -66,7 +66,7 @@ def _windows(step: Step, kernel: list[int], verb: str) -> list[_Window]:
             each.outputs = (room + (stride - 1) * bool(step.attribute("ceil_mode"))) // stride + 1
             if step.attribute("ceil_mode") and stride > 1:
                 # They also disagree on whether a last window that starts in the padding counts.
-                if each.reach < stride + each.after:
+                if each.reach < stride + at_bucket(each.after):
                     g.require(less((each.outputs - 1) * stride, dim + each.before))
                     g.require(at_bucket((each.outputs - 1) * stride) < at_bucket(dim + each.before))
                 each.overhangs = True
