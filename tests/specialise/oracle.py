@@ -25,7 +25,8 @@ def parse(body, inputs="float[B,4] x", outputs="y", opset=18, functions=""):
     """Statements are separated by semicolons. Outputs have no declared type, so only the operators can tell."""
     header = f'<ir_version: 9, opset_import: ["": {opset}, "com.microsoft": 1, "custom": 1]>'
     model = onnx.parser.parse_model(f"{header} g ({inputs}) => () {{ {body.replace(';', ' ')} }} {functions}")
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs.split())
+    declared = {value.name: value for value in model.graph.input}
+    model.graph.output.extend(declared.get(name, onnx.ValueInfoProto(name=name)) for name in outputs.split())
     return model
 
 
@@ -133,18 +134,14 @@ def assert_same(actual, expected, tolerance=1e-4):
 
 
 def sweep(model, bucket, original, ranges, flavours=(0, 1, 2)):
-    """Compare at every combination of sizes. Returns those that were served, and those that only the original takes."""
+    """Compare at every combination of sizes. Returns those that were served, which the original must accept, and not."""
     served, declined = [], []
     for combination in itertools.product(*ranges.values()):
         feed = make_feed(model, named_shapes(model, dict(zip(ranges, combination, strict=True))))
-        try:
-            expected = run(original, feed)
-        except REFUSALS:
-            assert bucket.specialised.fit(shapes_of(feed)) is None, f"{combination} is served, but should be rejected"
-            continue
         if bucket.specialised.fit(shapes_of(feed)) is None:
             declined.append(combination)
             continue
+        expected = run(original, feed)
         for flavour in flavours:
             assert_same(bucket.run(feed, flavour), expected)
         served.append(combination)

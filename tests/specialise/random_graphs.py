@@ -4,7 +4,18 @@ import contextlib
 import math
 import random
 
-from tests.specialise.oracle import REFUSALS, floats, ints, make_feed, named_shapes, open_session, parse, run, size, weights
+from tests.specialise.oracle import (
+    REFUSALS,
+    floats,
+    ints,
+    make_feed,
+    named_shapes,
+    open_session,
+    parse,
+    run,
+    size,
+    weights,
+)
 
 REDUCTIONS = ["L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Sum", "SumSquare"]
 
@@ -154,7 +165,9 @@ class RandomGraph:
             lambda: f"CumSum<reverse={pick([0, 1])}, exclusive={pick([0, 1])}>({a}, {self.scalar(axis)})",
             lambda: f"Identity({self.emit(f'TopK<axis={axis}>({a}, {self.amount()})', '{0}, {0}_at')})",
             lambda: f"Concat<axis={axis}>({a}, {b})",
-            lambda: f"Identity({self.emit(f'Split<axis={axis}, num_outputs=2>({a})', pick(['{0}, {0}_', '{0}_, {0}']))})",
+            lambda: (
+                f"Identity({self.emit(f'Split<axis={axis}, num_outputs=2>({a})', pick(['{0}, {0}_', '{0}_, {0}']))})"
+            ),
             lambda: f"Gather<axis={axis}>({a}, {pick([self.amount(), self.counting(pick([5, 7]))])})",
             lambda: f"Unsqueeze({a}, {self.ints(axis)})",
             lambda: pick([f"Squeeze({a})", f"Squeeze({a}, {self.ints(axis)})"]),

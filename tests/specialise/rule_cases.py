@@ -32,7 +32,9 @@ def resize(mode, transform, target, rounding="round_prefer_floor"):
     attributes = f'mode="{mode}", coordinate_transformation_mode="{transform}", nearest_mode="{rounding}"'
     if isinstance(target, float):
         return case(f"{floats('f', 1, 1, 1, target)} y = Resize<{attributes}>(x, , f)", "float[1,2,4,W] x")
-    body = f"{ints('lead', 1, 2, 4)} {size('m', 'u', 0)} s = Concat<axis=0>(lead, m); y = Resize<{attributes}>(x, , , s)"
+    body = (
+        f"{ints('lead', 1, 2, 4)} {size('m', 'u', 0)} s = Concat<axis=0>(lead, m); y = Resize<{attributes}>(x, , , s)"
+    )
     return case(body, "float[1,2,4,W] x, float[U] u")
 
 
@@ -64,7 +66,9 @@ MASKED = {
     "LayerNormalization": case(f"{NORM} y = LayerNormalization<axis=1>(x, scale, shift)", SEQUENCE),
     "RMSNormalization": case(f"{NORM} y = RMSNormalization<axis=1>(x, scale)", SEQUENCE, opset=23),
     "InstanceNormalization": case(f"{weights('w', 2)} y = InstanceNormalization(x, w, w)", IMAGE),
-    "GroupNormalization": case(f"{NORM} y = GroupNormalization<num_groups=2>(x, scale, shift)", "float[B,4,T] x", opset=21),
+    "GroupNormalization": case(
+        f"{NORM} y = GroupNormalization<num_groups=2>(x, scale, shift)", "float[B,4,T] x", opset=21
+    ),
     "group norm as exported": case(
         f"{weights('w', 2)} {ints('s', 0, 2, -1)} g = Reshape(x, s); i = InstanceNormalization(g, w, w);"
         "back = Shape(x); y = Reshape(i, back)",
@@ -82,9 +86,13 @@ MASKED = {
     "ConvTranspose, SAME": conv('strides=[2], auto_pad="SAME_UPPER"', 4, "ConvTranspose"),
     "MaxPool": case("y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x)", IMAGE),
     "MaxPool after Relu": case("r = Relu(x); y = MaxPool<kernel_shape=[3], pads=[1,1]>(r)", SIGNAL),
-    "MaxPool rounding up": case("y = MaxPool<kernel_shape=[1,3], strides=[1,2], ceil_mode=1, pads=[0,1,0,1]>(x)", IMAGE),
+    "MaxPool rounding up": case(
+        "y = MaxPool<kernel_shape=[1,3], strides=[1,2], ceil_mode=1, pads=[0,1,0,1]>(x)", IMAGE
+    ),
     "AveragePool": case("y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)", IMAGE),
-    "AveragePool with its padding": case("y = AveragePool<kernel_shape=[3], pads=[1,1], count_include_pad=1>(x)", SIGNAL),
+    "AveragePool with its padding": case(
+        "y = AveragePool<kernel_shape=[3], pads=[1,1], count_include_pad=1>(x)", SIGNAL
+    ),
     "LpPool": case("y = LpPool<kernel_shape=[3], pads=[1,1]>(x)", SIGNAL),
     "Pad": case(f"{ints('p', 0, 1, 0, 2)} v = Constant<value_float=3.0>(); y = Pad(x, p, v)"),
     "Pad in opset 9": case("y = Pad<pads=[0,1,0,2], value=2.0>(x)", opset=9),
@@ -101,7 +109,9 @@ MASKED = {
     ),
     "LSTM's cell": recurrent("LSTM", "forward", "y last cell"),
     "LSTM's cell, both ways": recurrent("LSTM", "bidirectional", "y last cell"),
-    "FusedConv": case(f'{weights("k", 2, 2, 3, 3)} y = {MS}FusedConv<pads=[1,1,1,1], activation="Relu">(x, k, , x)', IMAGE),
+    "FusedConv": case(
+        f'{weights("k", 2, 2, 3, 3)} y = {MS}FusedConv<pads=[1,1,1,1], activation="Relu">(x, k, , x)', IMAGE
+    ),
     "FusedMatMul": case(f"y = {MS}FusedMatMul<transA=1, alpha=0.5>(x, u)", PAIR),
     "FusedMatMul with the batch second": case(
         f"y = {MS}FusedMatMul<transBatchA=1, transBatchB=1, transA=1>(x, x)", SEQUENCE
@@ -111,7 +121,9 @@ MASKED = {
     "Attention, causal": case("y = Attention<is_causal=0>(x, x, x, m)", "float[B,2,T,4] x, float[T,T] m", opset=23),
     "Microsoft's Attention": case(f"{PACKED} y = {MS}Attention<num_heads=2>(x, w, bias)", SEQUENCE),
     "MultiHeadAttention": case(f"y = {MS}MultiHeadAttention<num_heads=2>(x, u, u)", KEYS),
-    "RotaryEmbedding": case(f"{TABLES} y = RotaryEmbedding(x, cos, sin, i)", "float[B,2,T,2] x, int64[B,T] i", opset=23),
+    "RotaryEmbedding": case(
+        f"{TABLES} y = RotaryEmbedding(x, cos, sin, i)", "float[B,2,T,2] x, int64[B,T] i", opset=23
+    ),
     "EmbedLayerNormalization": case(
         f"{NORM} {weights('words', 3, 4)} {weights('places', 8, 4)}"
         f"y, count = {MS}EmbedLayerNormalization(x, , words, places, , scale, shift, m)",
@@ -139,27 +151,42 @@ MOVED = {
     "flattened": case("y = Reshape(x, rest)"),
     "regrouped": case("s = Concat<axis=0>(t, b); y = Reshape(x, s)"),
     "split in two": case("s = Concat<axis=0>(b, two, rest); y = Reshape(x, s)"),
-    **{f"Pad, {mode}": case(f'{ints("p", 0, 1, 0, 2)} y = Pad<mode="{mode}">(x, p)', opset=19) for mode in ["reflect", "edge", "wrap"]},
+    **{
+        f"Pad, {mode}": case(f'{ints("p", 0, 1, 0, 2)} y = Pad<mode="{mode}">(x, p)', opset=19)
+        for mode in ["reflect", "edge", "wrap"]
+    },
     "Pad by a size": case("p = Concat<axis=0>(zero, b, zero, one); y = Pad(x, p)"),
     "Pad to a multiple": case("m = Neg(t); e = Mod(m, four); p = Concat<axis=0>(zero, zero, zero, e); y = Pad(x, p)"),
     **{f"Conv, {mode} with a stride": conv(f'auto_pad="{mode}", strides=[2]') for mode in ["SAME_UPPER", "SAME_LOWER"]},
     **{
-        f"{kind}Pool, SAME with a stride": case(f'y = {kind}Pool<kernel_shape=[3,3], strides=[2,1], auto_pad="SAME_UPPER">(x)', IMAGE)
+        f"{kind}Pool, SAME with a stride": case(
+            f'y = {kind}Pool<kernel_shape=[3,3], strides=[2,1], auto_pad="SAME_UPPER">(x)', IMAGE
+        )
         for kind in ["Max", "Average"]
     },
-    **{f"Resize, {mode} by {scale}": resize(mode, "half_pixel", scale) for mode in ["linear", "cubic"] for scale in (2.0, 2.5)},
+    **{
+        f"Resize, {mode} by {scale}": resize(mode, "half_pixel", scale)
+        for mode in ["linear", "cubic"]
+        for scale in (2.0, 2.5)
+    },
     "Resize, corners aligned": resize("linear", "align_corners", 2.0),
     **{
         f"Resize to a size, {mode}, {transform}": resize(mode, transform, "U", "floor")
         for mode in ["nearest", "linear", "cubic"]
         for transform in ["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"]
     },
-    **{f"{op}, {way}": recurrent(op, way, "y last") for op in ["LSTM", "GRU", "RNN"] for way in ["forward", "reverse", "bidirectional"]},
+    **{
+        f"{op}, {way}": recurrent(op, way, "y last")
+        for op in ["LSTM", "GRU", "RNN"]
+        for way in ["forward", "reverse", "bidirectional"]
+    },
     "ScatterND": case(
         "m = Neg(s1); r = Range(n, s0, m); i = Unsqueeze(r, one); v = Transpose(x); e = Add(t, one); s = Concat<axis=0>(e, b);"
         "d = ConstantOfShape(s); y = ScatterND(d, i, v)"
     ),
-    "ScatterElements": case('y = ScatterElements<axis=1, reduction="add">(x, i, u)', "float[B,3] x, int64[B,U] i, float[B,U] u"),
+    "ScatterElements": case(
+        'y = ScatterElements<axis=1, reduction="add">(x, i, u)', "float[B,3] x, int64[B,U] i, float[B,U] u"
+    ),
     "MatMulInteger": case(f"{QUANTIZED} p = Transpose(q); y = MatMulInteger(q, p, z, z)"),
     "QLinearMatMul": case(f"{QUANTIZED} p = Transpose(q); y = QLinearMatMul(q, s, z, p, s, z, s, z)"),
     "Microsoft's Attention with a mask": case(

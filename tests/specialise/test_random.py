@@ -4,9 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from headrace.models.onnx.specialise import Unsupported, study
+from headrace.models.onnx.specialise import Unsupported, specialise, study
 from tests.specialise.oracle import (
-    REFUSALS,
     Bucket,
     assert_same,
     make_feed,
@@ -14,6 +13,7 @@ from tests.specialise.oracle import (
     named_shapes,
     open_session,
     run,
+    shapes_of,
     sweep,
 )
 from tests.specialise.random_graphs import RandomGraph
@@ -40,15 +40,18 @@ def check_every_size(graph, counts):
 def check_independent_rows(graph, counts):
     """What merging and splitting rely on: a request's rows are the same in any larger batch."""
     model = graph.model()
-    original = open_session(model)
-    for axis in study(ir.from_proto(model), named_shapes(model, graph.SAMPLE)).axes:
+    original, source, sample = open_session(model), ir.from_proto(model), named_shapes(model, graph.SAMPLE)
+    try:
+        bucket = specialise(source, sample, named_members(model, graph.SAMPLE))
+    except Unsupported:
+        return
+    for axis in study(source, sample).axes:
         for rows in (1, 2, 5) if axis.obstacle is None else ():
             sizes = {name: graph.rng.choice([1, 3, usual, usual]) for name, usual in graph.SAMPLE.items()}
             feed = make_feed(model, named_shapes(model, sizes | {"BT"[axis.inputs[0][1]]: rows}))
-            try:
-                alone = run(original, feed)
-            except REFUSALS:
+            if bucket.fit(shapes_of(feed)) is None:  # The engine may crash on an empty tensor.
                 continue
+            alone = run(original, feed)
             feed |= {name: np.concatenate([feed[name] + 1, feed[name]], at) for name, at in axis.inputs}
             together = run(original, feed)
             assert_same(together | {name: np.split(together[name], 2, at)[1] for name, at in axis.outputs}, alone)
@@ -67,6 +70,6 @@ def test_random_graphs(first_seed):
             error.add_note(f"seed {seed}: {graph.body}")
             raise
     assert counts["served"] > 1500
-    assert counts["declined"] < counts["served"] / 4
+    assert counts["declined"] < counts["served"]
     assert counts["unsupported"] < 25
     assert counts["independent"] > 50

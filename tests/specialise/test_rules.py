@@ -3,7 +3,7 @@ import onnx_ir as ir
 import pytest
 
 from headrace.models.onnx.specialise import Unsupported, study
-from tests.specialise.oracle import REFUSALS, Bucket, named_members, named_shapes, open_session, sweep
+from tests.specialise.oracle import REFUSALS, Bucket, make_feed, named_members, named_shapes, open_session, run, sweep
 from tests.specialise.rule_cases import FREE, MASKED, MOVED, case
 
 BUCKET = {"B": 3, "T": 6, "U": 5, "H": 4, "W": 6, "C": 5}
@@ -24,7 +24,10 @@ def test_every_size_in_a_bucket_is_right(name):
     bucket, original, ranges = prepared(CASES[name])
     served, declined = sweep(CASES[name], bucket, original, ranges)
     assert len(served) > 2
-    assert all(min(sizes) < 3 for sizes in declined)  # where a result is empty, or a size of 1 broadcasts
+    for sizes in declined:  # Below 3, a result may be empty, or a size of 1 may broadcast.
+        if min(sizes) > 2:
+            with pytest.raises(REFUSALS):
+                run(original, make_feed(CASES[name], named_shapes(CASES[name], dict(zip(ranges, sizes, strict=True)))))
     assert bool(bucket.specialised.size_inputs) == (name not in FREE)
     assert not ON_THE_HOST & {node.op_type for node in bucket.specialised.model.graph}
 

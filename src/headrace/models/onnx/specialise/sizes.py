@@ -208,10 +208,14 @@ def _floor_divide(dividend: Size, divisor: Size) -> Size:
     if not isinstance(rest, Sym):
         return whole
     (term, coefficient), *others = terms.items()
-    if not others and coefficient == common and term.op == "//" and isinstance(term.args[1], int) and term.args[1] > 0:
+    if not others and coefficient == common and term.op == "//" and _is_small(term.args[1]):
         return whole + _floor_divide(term.args[0] + constant * term.args[1], term.args[1] * divisor)
     low, high = (end if math.isinf(end) else end // divisor for end in bounds(rest))
     return whole + _integer("//", rest, divisor, within=(low, high))
+
+
+def _is_small(divisor: Size) -> bool:
+    return isinstance(divisor, int) and 0 < divisor < 2**31
 
 
 def _remainder(dividend: Size, divisor: Size) -> Size:

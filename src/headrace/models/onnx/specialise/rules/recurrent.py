@@ -21,7 +21,12 @@ def _recurrent(step: Step) -> list[Tensor]:
         raise NoRule("has the batch first")
     step.fixed(1, 2, 3, 7)
     step.compacted(0, 0)
-    labels: dict[int, list[str | None]] = {0: [None, "batch", None], 4: ["batch"], 5: [None, "batch", None], 6: [None, "batch", None]}
+    labels: dict[int, list[str | None]] = {
+        0: [None, "batch", None],
+        4: ["batch"],
+        5: [None, "batch", None],
+        6: [None, "batch", None],
+    }
     given = step.given(*labels)
     for index, tensor in zip(given, align(g, [step[n] for n in given], [labels[n] for n in given])[0], strict=True):
         step[index] = tensor

@@ -11,6 +11,7 @@ from headrace.models.onnx.specialise.step import Rule, Step
 
 _BY_SCALE = ("half_pixel", "pytorch_half_pixel", "asymmetric")
 _RESAMPLES = "resamples it"
+_TIE = 1e-6  # a coordinate this close to a half counts as one
 
 
 def _resize(step: Step) -> list[Tensor]:
@@ -30,14 +31,16 @@ def _resize(step: Step) -> list[Tensor]:
         new = dims[axis] = size if sizes else scaled(old, scale)
         g.depend([old, new], _RESAMPLES)
         g.require(less(0, new))
-        if not isinstance(old, Sym) and not isinstance(new, Sym):
+        # ONNX's shape inference multiplies in double precision, and an engine may fail where it disagrees.
+        is_misjudged = not sizes and int(at_bucket(old) * scale) != at_bucket(new)
+        if not isinstance(old, Sym) and not isinstance(new, Sym) and not (is_misjudged and _is_plain(step, transform)):
             continue
-        if step.attribute("antialias") or step.attribute("exclude_outside"):
-            g.refuse([old, new], "weighs rows by where they end")
+        if not _is_plain(step, transform):
+            g.refuse([old, new], "has no mask rule for its filter or its coordinates")
         if not sizes and scale != int(scale):  # An engine copies an axis whose size stays the same.
             g.require(less(old, new) if scale > 1 else less(new, old))
         ratio = quotient(g.tied(new), old) if sizes else scale
-        if not isinstance(ratio, int | float) or transform not in _BY_SCALE:
+        if not isinstance(ratio, int | float) or transform not in _BY_SCALE or (is_misjudged and g.opset >= 11):
             by_hand[axis] = scale
             continue
         g.require(transform != "pytorch_half_pixel" or less(1, new))
@@ -59,6 +62,11 @@ def _resize(step: Step) -> list[Tensor]:
     return [x]
 
 
+def _is_plain(step: Step, transform: str) -> bool:
+    is_filtered = step.attribute("antialias") or step.attribute("exclude_outside")
+    return not is_filtered and transform in (*_BY_SCALE, "align_corners")
+
+
 def _stays_inside(step: Step, transform: str, scale: float) -> bool:
     """Whether the last real output reads no row beyond the last real one."""
     if step.attribute("mode", "nearest") != "nearest" or scale != int(scale):
@@ -72,8 +80,6 @@ def _coordinates(g: Graph, transform: str, old: Size, new: Size, scale: float | 
     rows = positions(g, new, dtype=FLOAT)
     if transform == "align_corners":
         return g.math("Div", g.math("Mul", rows, old - 1), maximum(new - 1, 1))
-    if transform not in _BY_SCALE:
-        g.refuse([old, new], f"has no mask rule for {transform}")
     ratio = g.math("Div", new, g.number(old, FLOAT)) if scale is None else scale
     if transform == "asymmetric":
         return g.math("Div", rows, ratio)
@@ -87,17 +93,14 @@ def _resample(step: Step, x: Tensor, axis: int, new: Size, at: Tensor) -> Tensor
     def rows(index: Tensor) -> Tensor:
         return g.emit("Gather", [x, clamp(g, g.cast(index, INT64), 0, last)], x.resized(axis, new), axis=axis)
 
+    below, rounding = g.math("Floor", at), step.attribute("nearest_mode", "round_prefer_floor")
     if mode == "nearest":
-        op, shift = {
-            "floor": ("Floor", 0),
-            "ceil": ("Ceil", 0),
-            "round_prefer_floor": ("Ceil", -0.5),
-            "round_prefer_ceil": ("Floor", 0.5),
-        }[step.attribute("nearest_mode", "round_prefer_floor")]
-        return rows(g.math(op, g.math("Add", at, shift) if shift else at))
+        if rounding in ("floor", "ceil"):
+            return rows(g.math(rounding.capitalize(), at))
+        half = 0.5 + {"round_prefer_floor": _TIE, "round_prefer_ceil": -_TIE}[rounding]
+        return rows(g.math("Add", below, g.cast(g.math("Less", half, g.math("Sub", at, below)), FLOAT)))
     if not x.dtype.is_floating_point():
         g.refuse([x.dims[axis], new], "interpolates integers along it")
-    below = g.math("Floor", at)
     fraction = view(g, g.math("Sub", at, below), [at_bucket(new), *[1] * (x.rank - 1 - axis)])
     total = None
     for offset, polynomial in _taps(mode, step.attribute("cubic_coeff_a", -0.75)).items():

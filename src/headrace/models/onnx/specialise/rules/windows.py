@@ -11,7 +11,7 @@ from headrace.models.onnx.specialise.masks import expand, lowest, mask, padded_a
 from headrace.models.onnx.specialise.moves import conform
 from headrace.models.onnx.specialise.rules.contractions import zero_point
 from headrace.models.onnx.specialise.rules.slices import pad_axis
-from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, at_most, less, maximum
+from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, at_most, less, maximum, minimum
 from headrace.models.onnx.specialise.step import Rule, Step
 
 
@@ -27,6 +27,8 @@ class _Window:
     outputs: Size = 0
     overhangs: bool = False
     """Whether the last window may pass the last row."""
+    drops: bool = False
+    """Whether ONNX's shape inference would count a window that the engine drops."""
 
     @property
     def varies(self) -> bool:
@@ -65,10 +67,9 @@ def _windows(step: Step, kernel: list[int], verb: str) -> list[_Window]:
             g.require(at_most(0, room))
             each.outputs = (room + (stride - 1) * bool(step.attribute("ceil_mode"))) // stride + 1
             if step.attribute("ceil_mode") and stride > 1:
-                # They also disagree on whether a last window that starts in the padding counts.
-                if each.reach < stride + at_bucket(each.after):
-                    g.require(less((each.outputs - 1) * stride, dim + each.before))
-                    g.require(at_bucket((each.outputs - 1) * stride) < at_bucket(dim + each.before))
+                if each.reach < stride + at_bucket(each.after):  # A window that starts in the padding is dropped.
+                    kept = minimum(each.outputs, (dim + each.before - 1) // stride + 1)
+                    each.drops, each.outputs = at_bucket(kept) < at_bucket(each.outputs), kept
                 each.overhangs = True
         each.overhangs = isinstance(dim, Sym) and (each.overhangs or each.after != 0)
     return windows
@@ -152,6 +153,12 @@ def _pool(step: Step) -> list[Tensor]:
     if is_dilated and op != "LpPool":  # A window may then hold nothing but padding.
         g.refuse([x.dims[w.axis] for w in windows if w.before != 0 and w.after != 0], "dilates over its padding")
     outputs, attributes = [each.outputs for each in windows], _explicit(windows)
+    if any(each.drops for each in windows):
+        if is_dilated or step.attribute("count_include_pad"):
+            raise Rejected("drops a window that other engines keep")
+        ends = [(w.outputs - 1) * w.stride + w.reach - w.before - x.dims[w.axis] for w in windows]
+        pads = [*(each.before for each in windows), *(max(at_bucket(end), 0) for end in ends)]
+        attributes = {"auto_pad": None, "ceil_mode": None, "pads": pads}
     step[0] = _prepared(step, x, windows, value)
     (result,) = step.emit([*x.dims[:2], *outputs], attributes=attributes)
     overhanging = [x.dims[each.axis] for each in windows if each.overhangs or each.varies]
