@@ -80,5 +80,5 @@ def is_right(results, number):
 
 def lane_streams(session, built=False):
     """The streams that the session's requests run on; if `built`, without that of the cold route."""
-    promoter = session._router.promoter
-    return [lane.stream for bucket in [*promoter.built, *[promoter.any_shape] * (not built)] for lane in bucket.lanes]
+    buckets = [*session.router.table.built, *[session.router.scheduler.any_shape] * (not built)]
+    return list(dict.fromkeys(program.lane.stream for bucket in buckets for program in bucket.programs))

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from headrace.dropin.inference_session import InferenceSession
     from headrace.dropin.swap import install, uninstall
     from headrace.pipeline import Pipeline
-    from headrace.session.futures import Future
+    from headrace.serving.futures import Future
     from headrace.session.session import Session
     from headrace.stored.plan import Plan
     from headrace.tune.tuner import tune
@@ -65,7 +65,7 @@ __all__ = [
 _HOMES = {
     "Device": "device.device",
     "Event": "device.stream",
-    "Future": "session.futures",
+    "Future": "serving.futures",
     "InferenceSession": "dropin.inference_session",
     "Pipeline": "pipeline",
     "Plan": "stored.plan",

@@ -33,6 +33,10 @@ class CaptureInterruptedError(CaptureError):
     """A capture spoiled from outside, as by another thread's device-wide wait. A retry may succeed."""
 
 
+class RewriteError(HeadraceError):
+    """A model that could not be rewritten for a bucket. No caller sees it: requests take another route."""
+
+
 class ClosedError(HeadraceError):
     """A session used after `close()`, or a device used in a forked child."""
 

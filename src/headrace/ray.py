@@ -12,12 +12,12 @@ import numpy as np
 import ray
 from ray._private.accelerators import get_accelerator_manager_for_resource
 
+from headrace.backends.folder import PrivateFolder
 from headrace.device.device import Device
-from headrace.engines.folder import PrivateFolder
 from headrace.errors import BusyError, DeviceError, InputError, ModelError
-from headrace.session.futures import Results
-from headrace.session.intake import choose_outputs
-from headrace.session.runner import Feed, Outputs
+from headrace.runtime.pending import Results
+from headrace.runtime.request import choose_outputs
+from headrace.serving.runner import Feed, Outputs
 from headrace.session.session import Session
 from headrace.shapes.specs import Spec, format_names, format_shape
 from headrace.stored.bundle import is_bundle, model_files

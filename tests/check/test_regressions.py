@@ -6,9 +6,9 @@ import headrace as hr
 from headrace.device import transfer
 from headrace.device.batch import Batch
 from headrace.device.stream import as_stream
-from headrace.session import packing, readout
-from headrace.session.lanes import Lane
-from headrace.session.readout import Readout
+from headrace.runtime import inputs, outputs
+from headrace.runtime.outputs import Readout
+from headrace.runtime.steps import Launch
 from tests.models import assert_same, floats, model, open_session, plain
 from tests.pipeline.stages import DIAMOND, chained, feeds, line, sessions
 from tests.watched import cpu_devices
@@ -48,11 +48,11 @@ def test_there_is_no_wait_after_each_stage(device, monkeypatch, sources, output)
             assert_same(pipeline.run(feed), chained(sources)(feed, output))
         return sum(blocked)
 
-    (feed,), stages, launch = feeds(1), sessions(sources, device), Lane.launch
+    (feed,), stages, launch = feeds(1), sessions(sources, device), Launch.add_to
     with hr.Pipeline(stages) as pipeline:
         pipeline.warmup(feed)
         assert host_waits() == 1
-        monkeypatch.setattr(Lane, "launch", lambda lane, stream: (launch(lane, stream), stream.synchronize()))
+        monkeypatch.setattr(Launch, "add_to", lambda step, batch: (launch(step, batch), batch.stream.synchronize()))
         assert host_waits() == 1 + len(stages)
     for stage in stages:
         stage.close()
@@ -73,9 +73,9 @@ def test_the_final_wait_is_on_the_stream_that_did_the_work(session, monkeypatch)
 
 
 @pytest.mark.parametrize("session", [True], ids=["graph"], indirect=True)
-@pytest.mark.parametrize("copies", [packing, readout], ids=["pad", "slice"])
+@pytest.mark.parametrize("copies", [inputs, outputs], ids=["pad", "slice"])
 def test_pad_and_slice_copies_are_not_on_the_default_stream(session, monkeypatch, copies):
-    device, put, used = session.device, packing.put, set()
+    device, put, used = session.device, inputs.put, set()
     feed = {"x": device.upload(FEED["x"])}
     feed["x"].ready.synchronize()
     monkeypatch.setattr(copies, "put", lambda *arguments: used.add(arguments[-1].stream.handle) or put(*arguments))

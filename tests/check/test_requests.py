@@ -8,6 +8,7 @@ import pytest
 import headrace as hr
 from headrace.check.observer import Work
 from headrace.device import declare
+from headrace.device.batch import Batch
 from headrace.device.pool import Pools
 from tests.models import GEMM, add_one, assert_same, filled, floats, open_session, plain
 from tests.watched import cpu_devices, delay, open_device
@@ -31,11 +32,11 @@ def test_a_whole_life_inside_a_check_is_silent(device, graphs):
 def test_replays_of_an_older_graph_are_seen(device):
     with open_session(add_one(), device, lanes=1) as session:
         session.warmup(filled(0))
-        (lane,), other = next(iter(session._router.promoter.built)).lanes, device.stream()
+        (program,), other = session.router.table.built[0].programs, device.stream()
         with pytest.raises(hr.RaceError, match=r"the fill .* that the replay"), hr.check():
-            lane.launch(lane.stream)
-            device.driver.fill(lane.inputs, b"\0", 1, other.handle)
-        lane.stream.synchronize()
+            program.launches[0].add_to(Batch(program.lane.stream))
+            device.driver.fill(program.replay.inputs, b"\0", 1, other.handle)
+        program.lane.stream.synchronize()
 
 
 @pytest.mark.parametrize("size", [4, 1 << 16], ids=["copied out", "leased"])

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import headrace as hr
+from headrace.backends import open_backend
 from headrace.cli.floor import Floor
 from headrace.device.pool import Pools
-from headrace.engines import open_engine
 from headrace.tune.timing import take_turns
 from tests.models import DEPTHWISE, EXACT, assert_same, floats, model, plain
 
@@ -36,7 +36,7 @@ def test_the_floor_computes_each_input(device):
     reference = plain(JOIN)
     with (
         closing(Pools(device, 1 << 30, 1 << 30)) as pools,
-        closing(open_engine("auto", JOIN, device, pools, EXACT, instances=True)) as engine,
+        closing(open_backend("auto", JOIN, device, pools, EXACT, instances=True)) as engine,
         closing(Floor(device.stream(), feeds[0], reference(feeds[0]))) as floor,
     ):
         floor.capture(engine, feeds[0])

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 import headrace as hr
+from headrace.backends.ort import probe
 from headrace.cli import doctor, driver_checks
 from headrace.drivers import VENDORS
-from headrace.engines.ort import probe
 from tests.engines.migraphx.library import LATEST, Fake
 from tests.models import model
 from tests.watched import cpu_devices
@@ -83,7 +83,7 @@ def test_an_amd_gpu_is_found_and_its_driver_tested_without_an_engine(headrace, m
     def no_library():
         raise hr.DeviceError("MIGraphX is not installed")
 
-    monkeypatch.setattr("headrace.engines.migraphx.library.describe", no_library)
+    monkeypatch.setattr("headrace.backends.migraphx.library.describe", no_library)
     monkeypatch.setattr(probe, "version", lambda: "1.32.0")  # a newer one would add a note
     code, out, _ = headrace("doctor", "--json")
     checks = json.loads(out)["checks"]

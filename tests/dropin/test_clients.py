@@ -6,8 +6,8 @@ import pytest
 import headrace as hr
 from benchmarks.suites.dropin import draw_page, open_reader
 from benchmarks.workloads import minilm
+from headrace.buckets.builder import builder
 from headrace.dropin import summaries
-from headrace.session.builder import builder
 
 MOST_PASSES = 10
 

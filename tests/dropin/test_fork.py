@@ -15,9 +15,9 @@ def test_a_child_answers_whatever_locks_its_parents_threads_held():
         answers = queue.SimpleQueue()
         served.run_async(None, feed, lambda *_: answers.put(None), None)
         answers.get()
-        router = served._accelerator.session._router
+        router = served._accelerator.session.router
         locks = [served._accelerator._lock, opening._accelerator._lock, router.stopwatch._lock]
-        locks += [lane.lock for bucket in router.promoter.built for lane in bucket.lanes]
+        locks += [lane.lock for lane in router.scheduler.lanes]
         held, may_release = threading.Event(), threading.Event()
 
         def hold():

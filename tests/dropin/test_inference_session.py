@@ -213,11 +213,11 @@ def test_options_reach_our_sessions_and_the_clients_saved_model_stays_its_own(pa
     ours, plain = pair(GEMM, options)
     saved.write_bytes(b"the client's")
     ours.warmup(FEED)
-    ours._accelerator.session._router.engine.run_on_cpu(FEED, ["y"])
+    ours._accelerator.session.router.backend.run_on_cpu(FEED, ["y"])
     assert_same(ours.run(None, FEED), plain.run(None, FEED))
     for rows in (1, 3):
         assert failure(ours.run, None, {"x": floats(rows, 4)}) == failure(plain.run, None, {"x": floats(rows, 4)})
-    used = ours._accelerator.session._router.engine._session.get_session_options()
+    used = ours._accelerator.session.router.backend.shared.session.get_session_options()
     assert used.graph_optimization_level == options.graph_optimization_level
     assert used.get_session_config_entry("session.disable_prepacking") == "1"
     assert ours.stats()["replays"] == 1 and saved.read_bytes() == b"the client's"

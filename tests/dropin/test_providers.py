@@ -8,11 +8,11 @@ import onnxruntime as ort
 import pytest
 
 import headrace as hr
+from headrace.backends.ort import settings
+from headrace.backends.ort.inherited import Inherited
+from headrace.backends.ort.settings import CPU, CUDA, MIGRAPHX, TENSORRT
 from headrace.dropin import choice
 from headrace.dropin.twin import open_twin
-from headrace.engines.ort import settings
-from headrace.engines.ort.inherited import Inherited
-from headrace.engines.ort.settings import CPU, CUDA, MIGRAPHX, TENSORRT
 from tests.models import DEPTHWISE, EXACT, GEMM, assert_same, floats, plain
 from tests.watched import open_device
 

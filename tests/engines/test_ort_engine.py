@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 
 import headrace as hr
-from headrace.engines.ort import anchor
+from headrace.backends.ort import anchor
 from tests.models import GEMM, assert_same, counted, floats, model, open_session, plain
 
 
@@ -57,7 +57,7 @@ def test_the_cold_route_never_loads_files_that_were_replaced(replaced, tmp_path,
     path = tmp_path / "model.onnx"
     onnx.save(onnx.load_from_string(GEMM), path, save_as_external_data=True, location="weights", size_threshold=0)
     with open_session(path, hr.Device("cpu")) as session, monkeypatch.context() as patch:
-        engine = session._router.engine
+        engine = session.router.backend
         patch.setattr(engine._device.driver, "is_host", False)  # only a GPU's engine loads the model again
         (tmp_path / replaced).write_bytes(bytes((tmp_path / replaced).stat().st_size))
         with pytest.raises(hr.EngineError, match="has changed"):

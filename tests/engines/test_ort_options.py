@@ -12,15 +12,15 @@ FLATTEN = model("(float[n, m] x, float[k] b) => (float[j] y) { s = Shape(x) p = 
 
 
 def lane_inputs(session):
-    lanes = [lane for bucket in session._router.promoter.built for lane in bucket.lanes]
-    return sorted([value.shape for value in lane.instance._instance.session.get_inputs()] for lane in lanes)
+    programs = [program for bucket in session.router.table.built for program in bucket.programs]
+    return sorted([value.shape for value in program.instance.session.get_inputs()] for program in programs)
 
 
 @pytest.mark.parametrize("staging", ["copied", "mapped"])
 def test_each_lane_is_fixed_to_its_own_shape_and_other_shapes_still_run(device, staging):
     feeds = [{"x": floats(n, 3, seed=n), "b": floats(1)} for n in (2, 5, 7)]
     options = {"fixed_dimensions": True, **EXACT}
-    with open_session(FLATTEN, device, options=options, staging=staging) as session:
+    with open_session(FLATTEN, device, options=options, staging=staging, buckets=None) as session:
         session.warmup(*feeds[:2])
         assert lane_inputs(session) == [[[2, 3], [1]], [[5, 3], [1]]]
         for feed in feeds:
@@ -28,12 +28,12 @@ def test_each_lane_is_fixed_to_its_own_shape_and_other_shapes_still_run(device, 
         assert session.stats()["replays"] == 2
 
 
-def test_a_name_that_stands_for_two_sizes_stays_free(device):
+def test_a_name_may_stand_for_two_sizes(device):
     source = model("(float[n, m] x, float[n, m] b) => (float[n, m] y) { y = Add(x, b) }")
     feed = {"x": floats(2, 3), "b": floats(1, 3)}
     with hr.Session(source, device, options={"fixed_dimensions": True}) as session:
         session.warmup(feed)
-        assert lane_inputs(session) == [[["n", 3], ["n", 3]]]
+        assert lane_inputs(session) == [[[2, 3], [1, 3]]]
         assert_same(session.run(feed), {"y": feed["x"] + feed["b"]})
 
 

@@ -11,10 +11,10 @@ import onnxruntime as ort
 import pytest
 
 import headrace as hr
+from headrace.backends import open_backend
+from headrace.backends.migraphx import instance as migraphx
+from headrace.backends.ort.backend import OrtBackend
 from headrace.drivers.cuda import CudaDriver
-from headrace.engines import open_engine
-from headrace.engines.migraphx import instance as migraphx
-from headrace.engines.ort.engine import OrtEngine
 from headrace.shapes.layout import Layout
 from tests.models import GEMM, model
 from tests.mutation.trial import expect
@@ -25,7 +25,7 @@ def shared_weights_arrive_before_an_instance_runs(device, monkeypatch):
     monkeypatch.setattr(hr.Tensor, "_wait", lambda tensor: None)  # a GPU's export to DLPack does not block
     ones, stream = np.ones(1024, np.float32), device.stream()
     source = model("(float[1024] x) => (float[1024] y) { y = Add(x, w) }", w=ones)
-    with closing(open_engine("auto", source, device, device.own, {}, instances=True)) as engine:
+    with closing(open_backend("auto", source, device, device.own, {}, instances=True)) as engine:
         (y,) = engine.instance(stream).run({"x": device.upload(ones, stream)}, ["y"])
         expect(read(y, stream) == 2)
 
@@ -37,7 +37,7 @@ def a_dying_sessions_callback_comes_before_its_arena_is_freed(device):
     device.driver.is_host = False
     engine, source = SimpleNamespace(_settings=SimpleNamespace(create=create)), onnx.load_from_string(GEMM)
     stream, arena = device.stream(), device.driver.allocate_pinned(4)
-    session = OrtEngine._create_anchored(engine, source, ort.SessionOptions(), stream)
+    session = OrtBackend._create_anchored(engine, source, ort.SessionOptions(), stream)
     device.driver.fill(arena, b"\0", 4, stream.handle)
     del session
     device.driver.free_pinned(arena)
@@ -80,7 +80,7 @@ def a_modules_weights_arrive_before_it_runs(device, monkeypatch):
     torch = pytest.importorskip("torch")
     module, current = torch.nn.Linear(4, 1, bias=False).eval(), device.stream()
     device.driver.enqueue(lambda: module.weight.data.fill_(1), current.handle)
-    monkeypatch.setattr("headrace.engines.torch.engine.CPU", None)  # so it takes the device for a GPU
+    monkeypatch.setattr("headrace.backends.torch.backend.CPU", None)  # so it takes the device for a GPU
     monkeypatch.setattr(torch.cuda, "current_stream", lambda where: current)
     with hr.Session(module, device, example={"input": ONES}, graphs=False) as session:
         expect([array == 4 for array in session.run({"input": ONES}).values()])

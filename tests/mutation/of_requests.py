@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 
 import headrace as hr
+from headrace.buckets import capture
 from headrace.device.native_batch import NativeBatch
-from headrace.session import build
-from headrace.session.lanes import Lane
+from headrace.runtime.steps import Launch
 from tests.check import test_requests as checked
 from tests.models import ONE, add_one, filled, model, open_session
 from tests.mutation.trial import expect, raises
@@ -82,18 +82,18 @@ def a_tensor_carries_its_requests_failure(device):
 
 def a_build_times_the_launch_and_the_replay_apart(device, monkeypatch):
     """The clock ticks once for each run on the device, and a launch blocks behind another, as in a full queue."""
-    runs, launch = [], Lane.launch
+    runs, launch = [], Launch._launch
 
     def behind_a_full_queue(lane, stream):
         device.driver.execute(lambda: None, stream.handle)
         launch(lane, stream)
         device.driver.enqueue(lambda: runs.append(lane), stream.handle)
 
-    monkeypatch.setattr(Lane, "launch", behind_a_full_queue)
-    monkeypatch.setattr(build, "perf_counter", lambda: len(runs))
+    monkeypatch.setattr(Launch, "_launch", behind_a_full_queue)
+    monkeypatch.setattr(capture, "perf_counter", lambda: len(runs))
     with _warm(device) as session:
-        (bucket,) = session._router.catalog.buckets.values()
-        expect(bucket.launch_seconds == 0 < bucket.device_seconds)
+        (bucket,) = session.router.table.built
+        expect(bucket.compiled.launch_seconds == 0 < bucket.compiled.device_seconds)
 
 
 def every_branch_ends_before_the_results_are_read(device):

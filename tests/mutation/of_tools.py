@@ -7,16 +7,16 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import headrace as hr
+from headrace.backends import open_backend
 from headrace.cli import doctor, driver_checks
 from headrace.cli.floor import Floor
-from headrace.engines import open_engine
 from tests.models import add_one, filled
 from tests.mutation.trial import expect, raises
 from tests.mutation.unseen import ONES
 
 
 def the_floor_runs_and_is_closed_after_a_failed_launch(device):
-    with closing(open_engine("auto", add_one(), device, device.own, {}, instances=True)) as engine:
+    with closing(open_backend("auto", add_one(), device, device.own, {}, instances=True)) as engine:
         with closing(Floor(device.stream(), filled(0), {"y": ONES})) as floor:
             floor.capture(engine, filled(0))
             expect(floor.run(filled(1))["y"] == 2)

@@ -27,7 +27,7 @@ def test_a_scenario_passes_with_every_wait(trial, name):
     ("trial", "wait"), [pytest.param(t, wait, id=wait.name, marks=MARKS[t]) for t in MARKS for wait in t.waits]
 )
 def test_a_dropped_wait_is_exposed(trial, wait):
-    if wait.module.startswith("headrace.engines.torch"):
+    if wait.module.startswith("headrace.backends.torch"):
         pytest.importorskip("torch")
     exposer, endings = trial.expose(wait)
     assert exposer, f"Remove {wait.name}, or write the scenario that needs it. Those that reach it: {endings}"

@@ -8,8 +8,8 @@ import onnx_ir as ir
 import pytest
 
 import headrace as hr
-from headrace.engines.ort.engine import OrtEngine
-from headrace.engines.ort.instance import OrtInstance
+from headrace.backends.ort.backend import OrtBackend
+from headrace.backends.ort.instance import OrtInstance
 from headrace.models.onnx.suit import suit
 from tests.models import GEMM, assert_same, counted, floats, model, open_session, plain
 from tests.watched import open_device
@@ -35,7 +35,7 @@ def test_an_output_that_is_an_input_follows_it(device, kind, first, staging):
 
 
 def test_a_graph_that_leaves_an_output_unwritten_does_not_serve(monkeypatch):
-    monkeypatch.setattr("headrace.engines.ort.optimised.suit", lambda model: {})
+    monkeypatch.setattr("headrace.backends.ort.backend.suit", lambda model: {})
     source = model("(float[4] x, bool[4] m) => (float[4] y, bool[4] m) { y = Relu(x) }")
     with open_session(source, open_device("late")) as session:
         session.warmup({"x": floats(4), "m": np.ones(4, bool)})
@@ -140,9 +140,11 @@ def test_an_input_that_the_engine_reads_on_the_host_is_padded_like_the_others(de
         r=floats(1, 32, 8),
     )
     if device.driver.is_host:  # as a GPU would have it
-        read = OrtEngine._read_traits
-        traits = {"host_inputs": frozenset(["lengths"]), "capture_obstacle": "it is read on the host", "replans": True}
-        monkeypatch.setattr(OrtEngine, "_read_traits", lambda *given: dataclasses.replace(read(*given), **traits))
+        read = OrtBackend._read_traits
+        traits = {"capture_obstacle": "it is read on the host", "replans": True}
+        monkeypatch.setattr(OrtBackend, "_read_traits", lambda *given: dataclasses.replace(read(*given), **traits))
+        on_host = {"host_inputs": frozenset(["lengths"]), "obstacle": traits["capture_obstacle"]}
+        monkeypatch.setattr(OrtInstance, "find_host_values", lambda instance, _: vars(instance).update(on_host))
     feeds = [{"x": floats(n, 4, 12), "lengths": np.arange(1, n + 1, dtype=np.int32)} for n in (2, 5)]
     with open_session(source, device, buckets={"n": [2, 6]}) as session:
         session.warmup(*feeds)

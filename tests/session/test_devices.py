@@ -12,7 +12,7 @@ from tests.watched import cpu_devices, open_device, stalled
 
 
 def requests(session):
-    return [router.counts.requests for router in session._routers]
+    return [router.requests for router in session._routers]
 
 
 @pytest.fixture
@@ -49,8 +49,8 @@ def test_two_sets_of_pools_and_lanes_on_one_gpu(merge):
 
 
 def test_requests_avoid_a_device_that_is_behind_and_idle_devices_take_turns(session):
-    (bucket,) = session._routers[0].promoter.built
-    with stalled(bucket.lanes[0].stream):
+    (bucket,) = session._routers[0].table.built
+    with stalled(bucket.programs[0].lane.stream):
         held_up = session.submit(filled(0))
         assert all(is_right(session.submit(filled(n)).result(), n) for n in range(5))
         assert requests(session) == [1, 5] and not held_up.done()

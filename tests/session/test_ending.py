@@ -18,7 +18,7 @@ def session():
 
 def test_a_thread_named_like_ours_closes_at_once(session):
     closers = []
-    session._router.ends.append(lambda: closers.append(threading.current_thread()))
+    session.router.ends.append(lambda: closers.append(threading.current_thread()))
     (thread := threading.Thread(target=session.close, name="headrace-worker")).start()
     thread.join()
     assert closers == [thread]

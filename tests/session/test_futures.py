@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.session.futures import MOST_IN_FLIGHT
+from headrace.serving.futures import MOST_IN_FLIGHT
 from tests.models import add_one, counted, filled, lane_streams, open_session
 from tests.watched import delay, open_device, stalled
 
@@ -172,8 +172,8 @@ def test_map_does_not_take_a_stages_stop_iteration_for_the_end_of_its_feeds():
 def test_lanes_run_side_by_side():
     with open_session(add_one(), open_device("threads"), lanes=2) as session:
         session.warmup(filled(0))
-        (bucket,) = session._router.promoter.built
-        with stalled(bucket.lanes[0].stream):
+        (bucket,) = session.router.table.built
+        with stalled(bucket.programs[0].lane.stream):
             held_up = session.submit(filled(1))
             assert value(session.run(filled(2))) == 3 and not held_up.done()
         assert value(held_up.result()) == 2 and session.stats()["lanes"] == 2

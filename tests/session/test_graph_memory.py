@@ -6,11 +6,11 @@ import headrace as hr
 from tests.models import add_one, filled, floats, model, open_session
 
 
-def test_it_is_freed_by_close_and_by_trim_but_not_with_each_lane(device):
+def test_it_is_freed_by_close_and_by_trim_but_not_with_each_program(device):
     with open_session(add_one(), device) as session:
         session.warmup(filled(0))
-        for bucket in session._router.catalog.buckets.values():
-            bucket.lanes[0].retire()
+        for bucket in session.router.table.built:
+            bucket.programs[0].close()
         assert device.driver.calls["destroy_graph"] and not device.driver.calls["free_graph_memory"]
     assert device.driver.calls["free_graph_memory"] == 1
     device.trim()

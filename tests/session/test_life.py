@@ -141,7 +141,7 @@ def test_a_signal_handler_may_close_a_session_inside_any_driver_call_of_a_reques
 def test_ctrl_c_during_a_collection_is_not_swallowed():
     body = """
         import _thread, gc
-        import headrace.session.ending
+        import headrace.runtime.ending
 
         class Garbage:
             __del__ = staticmethod(_thread.interrupt_main)  # no Python code, so the signal stays pending

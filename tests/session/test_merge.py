@@ -178,7 +178,7 @@ def test_the_queue_counts_each_requests_copy_of_an_input_without_the_axis():
 
 @pytest.mark.parametrize("graphs", [True, "auto"])
 def test_large_results_make_batches_smaller_from_warmup_or_the_first_launch(monkeypatch, graphs):
-    monkeypatch.setattr("headrace.session.merge.merger._MOST_BYTES", 10_000)
+    monkeypatch.setattr("headrace.serving.merge.merger._MOST_BYTES", 10_000)
     source = model("(float[n, 1] x) => (float[n, m] y) { y = Tile(x, k) }", k=np.array([1, 1000]))
     with merging(source, {"x": floats(1, 1)}, graphs=graphs) as session:
         assert session.stats()["builds"] == (2 if graphs is True else 0)
@@ -218,7 +218,7 @@ def test_a_model_whose_rows_meet_is_not_merged_and_says_why(body, reason):
 def test_the_experiment_can_overrule_the_structure():
     source = model("(float[n, 4] x) => (float[n, 4] y) { y = Neg(x) }")
     with open_session(source, open_device("late"), merge=True) as session:
-        session._router.engine.run_on_cpu = lambda feed, names: [feed["x"] - feed["x"].max(0)]
+        session.router.backend.run_on_cpu = lambda feed, names: [feed["x"] - feed["x"].max(0)]
         session.warmup({"x": floats(1, 4)})
         assert "not merged: 'n': a row gave another result" in session.explain()
 

@@ -17,7 +17,7 @@ from headrace.device import native_batch, staging
 from headrace.device.batch import Batch
 from headrace.device.native_batch import NativeBatch, open_batch
 from headrace.device.pool import Traffic
-from headrace.session import compute
+from headrace.runtime import program
 from headrace.shapes.layout import Layout
 from tests.engines.migraphx.library import LATEST, Fake
 from tests.models import floats, model
@@ -40,8 +40,8 @@ def warm(device, **keywords):
     """No request is timed, since those take the direct path."""
     with hr.Session(RELU, device, cold="device", lanes=1, buckets={"n": [8], "m": [1024]}, **keywords) as session:
         session.warmup({"x": floats(8, 1024)})
-        for bucket in session._router.catalog.buckets.values():
-            bucket.next_timing = 1 << 60
+        for bucket in session.router.table.buckets.values():
+            bucket.timings.countdown = 1 << 60
         yield session
 
 
@@ -87,7 +87,7 @@ def test_a_warm_request_gives_up_the_gil_once(bare, monkeypatch, shape, how):
         before = session.stats()
         assert releases(lambda: session.run(feed)) == ["NativeBatch.submit"]
         assert [session.stats()[key] - before[key] for key in ("replays", "host_waits")] == [200, 200]
-        monkeypatch.setattr(compute, "open_batch", Batch)
+        monkeypatch.setattr(program, "open_batch", Batch)
         assert len(releases(lambda: session.run(feed))) > 1
 
 
@@ -129,7 +129,7 @@ def test_a_request_follows_a_slow_producer_for_longer_than_it_spins(bare):
 
 def test_a_request_that_fails_before_its_calls_leaves_the_lane_in_order(bare, monkeypatch):
     with warm(bare) as session:
-        ((lane,),) = (bucket.lanes for bucket in session._router.catalog.buckets.values())
+        (lane,) = session.router.scheduler.lanes
         feed, first = {"x": floats(8, 1024)}, bare.stream()
         delay(first)
         y = session.run(feed, to="device", stream=first)["y"]

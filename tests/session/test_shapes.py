@@ -196,9 +196,9 @@ def test_an_operator_that_runs_only_on_the_cpu_is_not_captured():
 def test_requests_are_answered_during_a_slow_build(device, monkeypatch):
     session, warm, cold = open_session(add_one(), device, buckets=None), floats(1, 4), floats(2, 4)
     session.warmup({"x": warm})
-    engine, started, release = session._router.engine, threading.Event(), threading.Event()
+    engine, started, release = session.router.backend, threading.Event(), threading.Event()
     make = engine.instance
-    monkeypatch.setattr(engine, "instance", lambda stream: (started.set(), release.wait(), make(stream))[-1])
+    monkeypatch.setattr(engine, "instance", lambda *given: (started.set(), release.wait(), make(*given))[-1])
     try:
         for _ in range(3):
             session.run({"x": cold})

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import headrace as hr
+from headrace.backends.ort.instance import OrtInstance
 from headrace.device.batch import Batch
-from headrace.engines.ort.instance import OrtInstance
 from tests.models import GEMM, add_one, assert_same, counted, filled, floats, is_right, model, open_session, plain
 from tests.watched import cpu_devices, open_device
 
@@ -32,7 +32,7 @@ def test_requests_behind_an_uncollected_one_are_copied(device):
         feed, flights = filled(0), []
         for number in range(3):
             feed["x"][:] = number
-            flights.append(session._router.start(feed, session._everything, None, False))
+            flights.append(session.router.start(feed, session._everything, None, False))
             flights[-1].done.synchronize()
         assert session.stats()["uploads"] == 2
         session.close()
@@ -41,7 +41,7 @@ def test_requests_behind_an_uncollected_one_are_copied(device):
 
 def test_a_dropped_request_keeps_its_inputs_until_it_has_run():
     with hr.check(), mapped(add_one(), cpu_devices()[0], filled(0), lanes=1) as session:
-        session._router.start(filled(1), session._everything, None, False)
+        session.router.start(filled(1), session._everything, None, False)
         assert counted(session, lambda: session.run(filled(2)))["uploads"] == 1
         assert counted(session, lambda: session.run(filled(3)))["uploads"] == 0
 

@@ -5,8 +5,8 @@ from itertools import cycle
 
 import pytest
 
-from headrace.session.readout import Timing
-from headrace.session.stopwatch import split
+from headrace.runtime.outputs import Timing
+from headrace.runtime.stopwatch import split
 from tests.models import add_one, counted, filled, open_session
 from tests.watched import open_device
 

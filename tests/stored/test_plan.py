@@ -36,7 +36,7 @@ def test_a_plan_survives_its_file(retyped):
     path.write_bytes(retyped(path.read_text()))
     assert Plan.load(path) == plan
     with hr.Session(GEMM, "cpu", plan=path) as session:
-        assert session._router.options.pad == {"x": -math.inf}
+        assert session.router.options.pad == {"x": -math.inf}
 
 
 def test_a_plan_sets_only_what_is_left_at_its_default(device):
@@ -44,8 +44,11 @@ def test_a_plan_sets_only_what_is_left_at_its_default(device):
     plan = plan_for(GEMM, SHAPES, device, graphs=True, lanes=3, options=options)
     with hr.Session(GEMM, device, plan=plan, lanes=2, options={"intra_op_num_threads": 1}) as session:
         session.warmup()
-        assert (session.stats()["lanes"], set(session._router.catalog.buckets)) == (2, {((3, 4),), ((6, 4),)})
-        used = session._router.engine._session.get_session_options()
+        assert (session.stats()["lanes"], {bucket.key.shapes for bucket in session.router.table.built}) == (
+            2,
+            {((3, 4),), ((6, 4),)},
+        )
+        used = session.router.backend.shared.session.get_session_options()
         assert (used.intra_op_num_threads, used.enable_mem_reuse) == (1, False)
         assert "which sets graphs=True, enable_mem_reuse=False." in session.explain()
         assert_same(session.run(rows(3)), plain(GEMM)(rows(3)), 1e-2)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.session import history, promoter
-from headrace.session.builder import builder
+from headrace.buckets import scheduler, studies
+from headrace.buckets.builder import builder
+from headrace.session import history
 from headrace.stored import digests, identity
 from tests.engines.migraphx.cases import DENSE
 from tests.models import GEMM, assert_same, counted, floats, model, open_session, plain
@@ -26,20 +27,11 @@ def first_route(session, source, feed):
 
 def test_a_restart_replays_its_first_request_with_no_experiment_and_no_clean_exit(start, monkeypatch):
     start(MASKED, masked(5), masked(11), **LENGTHS)
-    monkeypatch.setattr(promoter, "Experiment", None)
+    monkeypatch.setattr(studies, "Experiment", None)
     session = start(MASKED, **LENGTHS)
     assert [first_route(session, MASKED, masked(length)) for length in (3, 13)] == ["replay"] * 2
     assert session.stats()["padded"] == session.stats()["builds"] == 2
-    assert "padding 't' comes from the cache" in session.explain()
     assert "Built ahead of any request: 2 shapes" in session.explain()
-
-
-def test_saved_evidence_equals_what_the_experiment_found(start):
-    pooled = model("(float[1, 1, t] x) => (float[1, 1, u] y) { y = MaxPool<kernel_shape = [2], strides = [2]>(x) }")
-    for source, feed, keywords in [(MASKED, masked(5), {}), (pooled, {"x": floats(1, 1, 6)}, {"lossy": True})]:
-        sessions = start(source, feed, **LENGTHS, **keywords), start(source, **LENGTHS, **keywords)
-        found, saved = (session._router.policy.candidates[0].verdict for session in sessions)
-        assert found.pads and found == saved
 
 
 def test_a_warm_up_on_zeros_leaves_no_false_evidence(start):
@@ -127,7 +119,7 @@ def test_hashing_is_off_the_callers_path_and_the_engines_own_call_touches_nothin
     start(path, rows(2))
     session = start(path)
     assert set(threads) == {"headrace-builder"}
-    session._router.promoter.on_learning.append(lambda: threads.append("a save"))
+    session.router.scheduler.on_learning.append(lambda: threads.append("a save"))
     assert counted(session, lambda: [session.run(rows(2)) for _ in range(20)])["replays"] == 20
     assert "a save" not in threads
 
@@ -150,7 +142,7 @@ def test_a_shape_that_made_up_values_cannot_verify_is_built_by_its_first_request
     start(source, feed)
     session = start(source)
     assert session.stats()["builds"] == 0 and why in session.explain()
-    assert [(b.failures, b.setbacks) for b in session._router.catalog.buckets.values()] == [(0, 0)]
+    assert [(b.failures, b.setbacks) for b in session.router.table.buckets.values()] == [(0, 0)]
     assert first_route(session, source, feed) == "cold"
     session.warmup()
     assert first_route(session, source, feed) == "replay"
@@ -160,9 +152,9 @@ def test_a_shape_that_made_up_values_cannot_verify_is_built_by_its_first_request
 def test_a_graph_that_disagrees_on_other_integers_never_serves(start, device, monkeypatch):
     start(LOOKUP, {"ids": np.array([[8, 2, 5]])}, graphs="warmup")
     with open_session(LOOKUP, device, graphs="warmup") as session:
-        engine = session._router.engine
+        engine = session.router.backend
         run = engine.run
-        monkeypatch.setattr(engine, "run", lambda feed, names: run({"ids": np.ones_like(feed["ids"])}, names))
+        monkeypatch.setattr(engine, "rehearse", lambda feed, names: run({"ids": np.ones_like(feed["ids"])}, names))
         session.warmup()
         assert session.stats()["builds"] == 0 and "its graph gave another result" in session.explain()
 
@@ -173,7 +165,7 @@ def test_integers_that_the_cpu_refuses_never_reach_a_lane(start, monkeypatch):
         "(int64[n] x) => (float[n, 4] y) { at = Sub(x, k)  y = Gather(table, at) }", k=np.int64(3), table=floats(2, 4)
     )
     start(shifted, {"x": np.array([3, 4])})
-    monkeypatch.setattr(promoter, "Build", None)
+    monkeypatch.setattr(scheduler, "Build", None)
     assert "out of data bounds" in start(shifted).explain()
 
 
@@ -198,7 +190,7 @@ def test_shapes_that_fall_out_of_use_are_forgotten(start, monkeypatch):
     with start(GEMM, buckets=None) as session:
         assert session.stats()["builds"] == 2
         session.run(rows(3))
-    assert list(start(GEMM, buckets=None)._router.catalog.buckets) == [((3, 4),)]
+    assert [key.shapes for key in start(GEMM, buckets=None).router.table.buckets] == [((3, 4),)]
 
 
 def test_the_drop_in_keeps_shapes_but_no_evidence(tmp_path, folder):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.engines.ort.instance import OrtInstance
+from headrace.backends.ort.instance import OrtInstance
 from headrace.tune.bench import Bench, Job
 from tests.models import GEMM, floats, model
 from tests.watched import cpu_devices

@@ -14,7 +14,7 @@ from headrace.tune.score import Score, compare
 from headrace.tune.space import Facts, changes
 
 AXES = (Axis((("x", 0),), (("y", 0),), None), Axis((("x", 1),), (), "it is mixed"))
-GPU = Facts("OrtEngine", False, frozenset({"Conv", "Attention"}), AXES, True, True, True, 512 << 10)
+GPU = Facts("OrtBackend", False, frozenset({"Conv", "Attention"}), AXES, True, True, True, 512 << 10)
 SHAPES = [{"x": (1, width)} for width in (10, 10, 10, 11, 30, 31, 90)]
 
 
@@ -36,7 +36,7 @@ def test_no_ladder_pads_less_than_the_cheapest(seen, most):
 def test_the_layout_comes_first_and_a_lower_precision_only_if_allowed():
     assert names()[0] == "prefer_nhwc=1" and not [name for name in names() if "16=" in name]
     assert [name for name in names(allow=["fp16", "bf16"]) if "16=" in name] == ["fp16=True"]
-    assert names(replace(GPU, engine="MigraphxEngine"), allow=["bf16"])[0] == "bf16=True"
+    assert names(replace(GPU, engine="MigraphxBackend"), allow=["bf16"])[0] == "bf16=True"
 
 
 def test_what_the_caller_set_is_not_searched():
@@ -51,12 +51,12 @@ def test_a_ladder_is_for_the_axes_that_vary_and_leaves_the_batch_padded():
 
 
 def test_one_precision_replaces_the_other():
-    half, brain = changes(replace(GPU, engine="MigraphxEngine"), "latency", ("fp16", "bf16"), SHAPES, {})[:2]
+    half, brain = changes(replace(GPU, engine="MigraphxBackend"), "latency", ("fp16", "bf16"), SHAPES, {})[:2]
     assert brain.onto(half.onto({"options": {"target": "gpu"}})) == {"options": {"target": "gpu", "bf16": True}}
 
 
 def test_a_plan_may_hold_whatever_is_searched():
-    for engine, is_host in product(("OrtEngine", "MigraphxEngine", "TorchEngine"), (True, False)):
+    for engine, is_host in product(("OrtBackend", "MigraphxBackend", "TorchBackend"), (True, False)):
         for change in changes(replace(GPU, engine=engine, is_host=is_host), "throughput", ("fp16", "bf16"), SHAPES, {}):
             assert change.keywords.keys() <= PLANNED.keys()
             check_harmless(change.keywords.get("options", {}))

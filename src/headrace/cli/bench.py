@@ -9,6 +9,8 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
+from headrace.backends import engine_for, open_backend
+from headrace.backends.protocol import Backend
 from headrace.check import trace
 from headrace.check.observer import Work
 from headrace.check.watch import watch
@@ -20,8 +22,6 @@ from headrace.cli.plot import check_plot, write_plot
 from headrace.cli.terminal import printable, show, table, working
 from headrace.device.device import PINNED_LIMIT
 from headrace.device.pool import Pools
-from headrace.engines import engine_for, open_engine
-from headrace.engines.protocol import Engine
 from headrace.errors import HeadraceError, InputError
 from headrace.session.session import Session
 from headrace.shapes.compare import difference, is_exact
@@ -84,7 +84,7 @@ def bench(
             route = _route(session, feeds[0])
             pools = stack.enter_context(closing(Pools(session.device, 1 << 62, PINNED_LIMIT)))
             kind = engine_for("auto", source, session.device, settings)
-            engine = open_engine(kind, source, session.device, pools, settings, instances=route == "replay")
+            engine = open_backend(kind, source, session.device, pools, settings, instances=route == "replay")
             plain = _plain_runner(stack.enter_context(closing(engine)))
             coarse = not session.device.driver.is_host
             contenders: dict[str, Callable[[Feed], object]] = {kind: plain, "headrace": session.run}
@@ -142,12 +142,12 @@ def _route(session: Session, feed: Feed) -> str:
     return next((route for count, route in _ROUTES.items() if after[count] > before[count]), "eager")
 
 
-def _plain_runner(engine: Engine) -> Runner:
+def _plain_runner(engine: Backend) -> Runner:
     names = list(dict.fromkeys(spec.name for spec in engine.traits.outputs))
     return lambda feed: dict(zip(names, engine.run(feed, names), strict=True))
 
 
-def _why_no_floor(route: str, engine: Engine, graphs: bool | None, session: Session) -> str | None:
+def _why_no_floor(route: str, engine: Backend, graphs: bool | None, session: Session) -> str | None:
     if route == "replay":
         return None
     if reason := engine.traits.plain_reason or engine.traits.capture_obstacle:

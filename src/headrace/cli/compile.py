@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
+from headrace.backends import engine_for, is_for_torch
 from headrace.cli import flags
 from headrace.cli.feeds import Feed, blaming, samples
 from headrace.cli.terminal import show, table, working
 from headrace.device.device import Device
-from headrace.engines import engine_for, is_for_torch
 from headrace.errors import InputError
 from headrace.session.planning import follow, read_plan
 from headrace.session.session import Session

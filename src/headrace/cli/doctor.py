@@ -156,7 +156,7 @@ def _driver_check(check: Callable[[Device], str], name: str) -> Finding:
 
 
 def _migraphx() -> Finding:
-    from headrace.engines.migraphx.library import describe
+    from headrace.backends.migraphx.library import describe
 
     return Finding("ok", describe())
 
@@ -164,7 +164,7 @@ def _migraphx() -> Finding:
 def _engine(packages: list[str], fix: str) -> Finding:
     if len(packages) > 1:
         return Finding("problem", f"{' and '.join(packages)} are installed at once, and overwrite each other", fix)
-    from headrace.engines.ort import probe
+    from headrace.backends.ort import probe
 
     version = probe.version()
     release = tuple(map(int, version.split(".")[:2]))
@@ -179,7 +179,7 @@ def _engine(packages: list[str], fix: str) -> Finding:
 
 
 def _providers(has_gpu: bool, fix: str) -> Finding:
-    from headrace.engines.ort import probe
+    from headrace.backends.ort import probe
 
     names = probe.providers()
     if has_gpu and "CUDAExecutionProvider" not in names:
@@ -210,7 +210,7 @@ def _bandwidth(name: str) -> Finding:
 
 
 def _self_test(name: str) -> Finding:
-    from headrace.engines.ort import probe
+    from headrace.backends.ort import probe
 
     model, random = probe.small_model(), np.random.default_rng(0)
     feeds: list[dict[str, Array]] = [{"x": random.random((rows, 8, 16, 16), np.float32)} for rows in (4, 3)]
@@ -231,7 +231,7 @@ def _self_test(name: str) -> Finding:
 
 def _many_inputs(name: str) -> Finding:
     """What an engine accepts during a capture changes between its releases, and ranking models meet that first."""
-    from headrace.engines.ort import probe
+    from headrace.backends.ort import probe
 
     what, random = f"a model with {probe.MANY_INPUTS} inputs", np.random.default_rng(0)
     with Session(probe.many_input_model(), name, graphs=True, cold="device", cache_dir=False) as session:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Annotated, Any
 
-import numpy as np
 from typer import Option
 
 from headrace.cli import flags
-from headrace.cli.feeds import Feed, describe, prepare
+from headrace.cli.feeds import describe, prepare
 from headrace.cli.terminal import show, table, working
+from headrace.serving.warmup import studied
 from headrace.session.session import Session
 from headrace.shapes.axes import Axis
 from headrace.shapes.specs import Spec
@@ -43,13 +43,11 @@ def explain(
       headrace explain ocr.onnx --shape x=1x3x48x300 --bucket x:3=320,640 --lossy
     """
     keywords = {"buckets": flags.buckets(buckets), "lossy": lossy, "options": flags.engine_options(options)}
-    keywords["cache_dir"] = False  # what made-up inputs show must not become a real session's evidence
+    keywords["cache_dir"] = False  # what made-up inputs show must not guide a real session
     with working("Building"), Session(model, device, graphs=True, cold="device", **keywords) as session:
-        traits, policy = session._router.traits, session._router.policy
-        feed = prepare(session, inputs, shapes, values)[0]
-        batch = next((axis for axis in traits.axes if axis.obstacle is None), None)
-        # An axis that nobody named is tested only once it has had two sizes.
-        session.warmup(feed, *([_resized(feed, batch)] if batch and not buckets else []))
+        traits, feed = session.router.traits, prepare(session, inputs, shapes, values)[0]
+        session.warmup(feed)
+        padding = session.router.table.declared if traits.plain_reason else studied(session.router, feed)
         deadline = perf_counter() + _SECONDS
         for _ in range(_REQUESTS):
             session.run(feed)
@@ -58,8 +56,8 @@ def explain(
         explanation, stats = session.explain(), session.stats()
     signature = [("input", spec) for spec in session.inputs if spec.required] + [("output", s) for s in session.outputs]
     parts = [str(model), table((kind, spec.name, str(spec)) for kind, spec in signature)]
-    if traits.axes:
-        parts.append("\n".join(_axis_in_words(policy.label(axis), axis) for axis in traits.axes))
+    if padding.axes:
+        parts.append("\n".join(_axis_in_words(padding.label(axis), axis) for axis in padding.axes))
     parts.append(explanation)
     if session.device.driver.is_host and traits.plain_reason is None:
         parts.append(_ON_CPU)
@@ -69,28 +67,20 @@ def explain(
         "inputs": _signature(session.inputs),
         "outputs": _signature(session.outputs),
         "request": describe(feed),
-        "axes": [{"inputs": axis.inputs, "obstacle": axis.obstacle} for axis in traits.axes],
-        "capture_obstacle": traits.plain_reason or session._router.promoter.obstacle,
+        "axes": [{"inputs": axis.inputs, "obstacle": axis.obstacle, "no_rule": axis.no_rule} for axis in padding.axes],
+        "capture_obstacle": traits.plain_reason or session.router.table.limits.obstacle,
         "explain": explanation,
         "stats": stats,
     }
     show(data, "\n\n".join(parts), as_json)
 
 
-def _resized(feed: Feed, axis: Axis) -> Feed:
-    """With one row, or with two if it has one."""
-    resized = dict(feed)
-    rows = [0, 0] if all(feed[name].shape[at] == 1 for name, at in axis.inputs) else [0]
-    for name, at in axis.inputs:
-        if feed[name].shape[at]:
-            resized[name] = np.take(resized[name], rows, at)
-    return resized
-
-
 def _axis_in_words(label: str, axis: Axis) -> str:
     if axis.obstacle is None:
         return f"Axis {label} has independent rows."
-    return f"Axis {label} can be padded only if --bucket names it: {axis.obstacle}."
+    if axis.no_rule is None:
+        return f"Axis {label} can be padded with masks, which it needs because {axis.obstacle}."
+    return f"Axis {label} cannot be padded without changing results: {axis.no_rule}."
 
 
 def _signature(specs: Sequence[Spec]) -> dict[str, dict[str, Any]]:

@@ -9,8 +9,8 @@ from zipfile import ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
+from headrace.buckets.budget import LARGEST_REQUEST
 from headrace.errors import InputError
-from headrace.session.budget import LARGEST_REQUEST
 from headrace.shapes.specs import Array, Spec, format_bytes, format_names
 from headrace.writing import whole_file
 

@@ -5,16 +5,17 @@ from contextlib import suppress
 
 import numpy as np
 
+from headrace.backends.protocol import Backend
+from headrace.buckets.capture import record, warm
 from headrace.check.spans import Span
 from headrace.check.watch import watch
 from headrace.device import declare
+from headrace.device.batch import Batch
 from headrace.device.device import Device, copy
 from headrace.device.stream import Stream, no_capture
 from headrace.device.tensor import Tensor
-from headrace.engines.protocol import Engine
 from headrace.errors import HeadraceError
-from headrace.session.build import record, warm
-from headrace.session.compute import Compute
+from headrace.runtime.steps import Launch
 from headrace.shapes.compare import poison
 from headrace.shapes.layout import Layout
 from headrace.shapes.specs import Array
@@ -42,17 +43,17 @@ class Floor:
         for name, array in results.items():
             self._outputs.views[name][...] = array
         self._done = self._device.driver.create_event()
-        read, written = (Span(block.device_address, block.size) for block in (self._inputs, self._outputs))
-        self._compute = Compute(stream, [read], [written])
+        self._launch: Launch | None = None
 
-    def capture(self, engine: Engine, feed: Mapping[str, Array]) -> None:
+    def capture(self, engine: Backend, feed: Mapping[str, Array]) -> None:
         instance = engine.instance(self._stream)
-        self._compute.binding = run = instance.bind(self._inputs.tensors, self._outputs.tensors)
+        read, written = (Span(block.device_address, block.size) for block in (self._inputs, self._outputs))
+        self._launch = launch = Launch(instance.bind(self._inputs.tensors, self._outputs.tensors), [read], [written])
         self._fill(feed)
         inputs, stream = self._inputs, self._stream
         self._device.driver.copy(inputs.device_address, inputs.host_address, inputs.size, stream.handle)
-        warm(self._compute)
-        steps = record(self._compute, instance, run)
+        warm(launch, stream)
+        steps = record(launch, instance, launch.call)
         with no_capture:
             next(steps, None)
         next(steps, None)  # raises if the capture failed
@@ -61,12 +62,11 @@ class Floor:
         """What is timed. The input stays as it was."""
         driver, stream, inputs, outputs = self._device.driver, self._stream.handle, self._inputs, self._outputs
         driver.copy(inputs.device_address, inputs.host_address, inputs.size, stream)
-        graph = self._compute.graph
-        assert graph is not None
+        assert self._launch is not None and self._launch.graph is not None
         if watch.observers:
-            self._compute.launch(self._stream)
+            self._launch.add_to(Batch(self._stream))
         else:
-            graph.launch(self._stream)  # one call fewer
+            self._launch.graph.launch(self._stream)  # two calls fewer
         driver.copy(outputs.host_address, outputs.device_address, outputs.size, stream)
         driver.record(self._done, stream)
         driver.synchronize(self._done)
@@ -88,5 +88,6 @@ class Floor:
     def close(self) -> None:
         with no_capture, suppress(HeadraceError):  # after a fatal error nothing can be freed
             self._stream.synchronize()
-            self._compute.unbind()
+            if self._launch is not None:
+                self._launch.close()
             self._device.driver.destroy_event(self._done)

@@ -11,7 +11,7 @@ from typing import Any
 
 from headrace.device.base import FORKED
 from headrace.errors import ClosedError, HeadraceError, InputError
-from headrace.session.ending import end_later
+from headrace.runtime.ending import end_later
 from headrace.session.session import Session
 
 MOST_SUMMARIES = 256

@@ -7,12 +7,12 @@ from typing import Any
 
 import onnxruntime as ort
 
+from headrace.backends.ort.inherited import is_on
+from headrace.backends.ort.settings import CPU, CUDA, MIGRAPHX, TENSORRT, load_cuda, require_cuda, require_migraphx
 from headrace.device.device import Device
 from headrace.drivers import devices
-from headrace.engines.ort.inherited import is_on
-from headrace.engines.ort.settings import CPU, CUDA, MIGRAPHX, TENSORRT, load_cuda, require_cuda, require_migraphx
 from headrace.errors import InputError
-from headrace.session.options import check_options
+from headrace.runtime.options import check_options
 from headrace.stored.cache import open_cache
 from headrace.stored.keywords import PLANNED
 

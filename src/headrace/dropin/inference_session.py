@@ -14,15 +14,15 @@ from typing import Any, Literal
 import numpy as np
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as OrtSession
 
+from headrace.backends.ort.inherited import Inherited
+from headrace.backends.ort.settings import CUDA, MIGRAPHX, TENSORRT
 from headrace.device.stream import no_capture
 from headrace.dropin import choice
 from headrace.dropin.accelerator import Accelerator, log
 from headrace.dropin.twin import open_twin
-from headrace.engines.ort.inherited import Inherited
-from headrace.engines.ort.settings import CUDA, MIGRAPHX, TENSORRT
 from headrace.errors import InputError
 from headrace.fingerprints import stamp
-from headrace.session.runner import Feed
+from headrace.serving.runner import Feed
 from headrace.session.session import Session
 
 _VALUES = frozenset({np.ndarray, list})
@@ -175,6 +175,6 @@ def _needs_own_run(session: Session, run_options: Any) -> str | None:
         return "requests that shrink the arena"
     if not all(spec.required for spec in session.inputs):
         return "requests whose RunOptions may hold a LoRA adapter"
-    if session._router.traits.capture_obstacle is not None:
+    if session.router.traits.capture_obstacle is not None:
         return "requests whose RunOptions may stop a long run"
     return None

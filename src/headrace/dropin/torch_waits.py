@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from headrace.buckets.builder import before_capture
 from headrace.device.calls import model_calls
 from headrace.device.stream import no_capture
-from headrace.session.builder import before_capture
 
 _WAITS = ("_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache", "_accelerator_emptyCache")
 """The public functions look these up at each call, so a program's `from torch.cuda import synchronize` is covered."""

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from headrace.backends.ort.inherited import Inherited
+from headrace.backends.ort.settings import CPU, CUDA, TENSORRT
 from headrace.dropin.choice import Providers, Wishes, carried
-from headrace.engines.ort.inherited import Inherited
-from headrace.engines.ort.settings import CPU, CUDA, TENSORRT
 from headrace.errors import InputError
 from headrace.fingerprints import changed_since, stamp
 from headrace.models.onnx.load import read
@@ -26,7 +26,7 @@ def open_twin(
         keywords |= {"buckets": None, "lanes": 1, "cold": "device"}
     options = {**carried(cuda), "inherited": replace(inherited, tensorrt=tensorrt)}
     session = Session(model, device, engine="onnxruntime", options=options, **keywords)
-    traits = session._router.traits
+    traits = session.router.traits
     if traits.plain_reason is not None or traits.is_random:
         session.close()
         raise InputError(traits.plain_reason or "it draws random numbers, which two sessions would repeat")

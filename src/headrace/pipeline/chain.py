@@ -1,151 +1,128 @@
 """The short way through a line of built sessions on one stream.
 
-Each lane's outputs are copied straight into the next one's inputs, and one event ends the whole request. That halves
-the driver calls of a stage and leaves out its tensors and pools. Whatever is unusual is left to a `Trip`.
+Their programs are joined into one: each one's outputs are copied straight into the next one's inputs, and one event
+ends the whole request. That halves the driver calls of a stage and leaves out its tensors and pools. Whatever is
+unusual is left to a `PipelineRun`.
 """
 
 from collections.abc import Hashable, Sequence
 from functools import partial
-from math import prod
 from typing import Any, NamedTuple
 
-from headrace.device.batch import Batch
-from headrace.device.native_batch import open_batch
+from headrace.buckets.bucket import Compiled
+from headrace.buckets.plan import Plan
+from headrace.buckets.scheduler import CROWDED
 from headrace.device.staging import inspect
 from headrace.device.stream import Stream
 from headrace.pipeline.wiring import Stage
-from headrace.session.intake import Want
-from headrace.session.lanes import Lane
-from headrace.session.packing import put
-from headrace.session.plan import Plan, cut
-from headrace.session.promoter import CROWDED
-from headrace.session.readout import Flight, Output
-from headrace.session.router import Router
+from headrace.runtime.lane import Lane
+from headrace.runtime.outputs import OnDevice, Output
+from headrace.runtime.placement import Placement, cut
+from headrace.runtime.program import GraphProgram, Replay
+from headrace.runtime.request import Request, Want
+from headrace.runtime.route import Route
+from headrace.runtime.steps import Copy, Step
+from headrace.serving.router import Router
 from headrace.session.session import Session
-from headrace.shapes.layout import Place
-from headrace.shapes.padding import Fill, Rows, corner_copies, repeat_copies
 
 _MOST_SHAPES = 1024
 
 
-class _Handover(NamedTuple):
-    """One input, from the outputs of the lane numbered `giver`."""
-
-    giver: int
-    source: int
-    target: int
-    constant: bytes
-    constants: int
-    copies: list[Rows]
-    repeats: list[Rows]
-
-
-def _handover(giver: int, output: Output, place: Place, fill: Fill) -> _Handover:
-    shape, itemsize = output.shape, place.dtype.itemsize
-    constants = prod(place.shape) if any(shape[axis] != place.shape[axis] for axis in fill.axes) else 0
-    copies = list(corner_copies(shape, place.shape, output.place.shape, itemsize))
-    repeats = list(repeat_copies(shape, place.shape, itemsize, fill.axes))
-    return _Handover(giver, output.place.offset, place.offset, fill.constant, constants, copies, repeats)
-
-
 class _Link(NamedTuple):
+    """One stage, at the shapes that reach it."""
+
     router: Router
-    plans: object
-    """The table that `plan` came from. The router replaces it when its plans are out of date."""
     plan: Plan
-    handovers: list[_Handover]
+    compiled: Compiled
+    placement: Placement
+    sources: list[tuple[int, Output]]
+    """For each input, the number of the stage that makes it, and as which output."""
+
+
+class _Line:
+    """The stages for one shape of the feed, and their joined steps for each choice of lanes."""
+
+    def __init__(self, links: list[_Link]) -> None:
+        first, last = links[0].placement, links[-1].placement
+        self.links, self.placement = links, Placement(first.packing, first.sizes, last.places, last.cuts)
+        self._replays: dict[tuple[Lane, ...], Replay] = {}
+
+    def replay(self, programs: list[GraphProgram]) -> Replay:
+        lanes = tuple([program.lane for program in programs])
+        if (replay := self._replays.get(lanes)) is None:
+            steps: list[Step] = []
+            for link, program in zip(self.links, programs, strict=True):
+                packing = link.placement.packing
+                for (maker, output), place, fill in zip(link.sources, packing.places, packing.fills, strict=False):
+                    steps.append(Copy(output, programs[maker].replay.outputs, place, program.replay.inputs, fill))
+                steps += program.replay.steps
+            if len(self._replays) >= _MOST_SHAPES:
+                self._replays.clear()
+            replay = self._replays[lanes] = Replay(lanes, programs[0].replay.inputs, steps, programs[-1].replay.outputs)
+        return replay
 
 
 class Chain:
+    """A pipeline's stages, where each feeds only later ones and the last gives all the results."""
+
     def __init__(self, stages: Sequence[Stage], want: Want) -> None:
         self._stages, self._want = stages, want
-        self._routers = [stage.step._router for stage in stages if isinstance(stage.step, Session)]
+        self._routers = [stage.step.router for stage in stages if isinstance(stage.step, Session)]
         # Pipelines that share sessions lock their lanes in the same order.
         self._locking_order = sorted(range(len(stages)), key=lambda index: id(self._routers[index]))
-        self._links: dict[Hashable, list[_Link]] = {}
+        self._lines: dict[Hashable, _Line] = {}
 
-    def start(self, feed: Any, stream: Stream, is_callers: bool, waits: bool) -> Flight | None:
+    def start(self, feed: Any, stream: Stream, is_callers: bool, blocks: bool) -> OnDevice | None:
         """None, with nothing queued, unless every stage can replay."""
-        intake = self._routers[0].intake
-        if (seen := inspect(feed, intake.names, intake.dtypes)) is None:
+        first = self._routers[0]
+        if (seen := inspect(feed, first.intake.names, first.intake.dtypes)) is None:
             return None
         key, values = seen
-        if (links := self._links.get(key) or self._link(key)) is None:
+        if (line := self._lines.get(key) or self._link(key)) is None:
             return None
-        if any(mask.hides_a_whole_row(values) for mask in links[0].plan.masks):
+        if any(mask.hides_a_whole_row(values) for mask in line.links[0].plan.masks):
             return None
-        lanes = []
-        for router, plans, plan, _ in links:
-            lane = plan.bucket.pick(stream)
-            if lane is None or plan.bucket.crowding >= CROWDED or router.catalog.plans is not plans:
-                self._links.pop(key, None)
+        programs = []
+        for router, plan, compiled, _, _ in line.links:
+            program = compiled.pick(stream)
+            is_stale = router.table.epoch != plan.epoch or compiled.crowding >= CROWDED
+            if not isinstance(program, GraphProgram) or is_stale:
+                self._lines.pop(key, None)
                 return None
-            lanes.append(lane)
-        queue = partial(self._queue, links, lanes, values, stream, waits)
-        if (flight := _holding([lanes[index] for index in self._locking_order], queue)) is None:
+            programs.append(program)
+        request, pools = Request(values, self._want, (), stream, blocks), line.links[-1].router.pools
+        queue = partial(line.replay(programs).queue, request, line.placement, pools, None, stream, False)
+        if (pending := _holding([programs[index] for index in self._locking_order], queue)) is None:
             return None
-        for router, _, plan, _ in links:
-            router.counts.requests += 1
-            router.note_replay(plan)
-        flight.waits = not is_callers or bool(self._want.host)
-        return flight
+        for link in line.links:
+            link.router.requests += 1
+            link.router.note(link.plan, Route.REPLAY, None)
+        pending.waits = not is_callers or bool(self._want.host)
+        return pending
 
-    def _link(self, key: Hashable) -> list[_Link] | None:
+    def _link(self, key: Hashable) -> _Line | None:
         links: list[_Link] = []
         latest: dict[str, tuple[int, Output]] = {}
         for stage, router in zip(self._stages, self._routers, strict=True):
             sources = [latest[stage.reads[name]] for name in router.intake.names] if links else []
-            plans = router.catalog.plans
-            plan = plans.get(tuple(output.shape for _, output in sources) if links else key)
-            if plan is None or plan.split or router.promoter.obstacle is not None:
+            plan = router.table.plans.get(tuple(output.shape for _, output in sources) if links else key)
+            if plan is None or plan.split or plan.routes[False] is not Route.REPLAY:
                 return None
-            if not plan.bucket.lanes or plan.bucket.refusal or (packing := plan.bucket.packing) is None:
+            compiled, placement = plan.compiled, plan.placement
+            # True sizes travel in an upload, which only the first stage has.
+            if compiled is None or placement is None or (links and placement.sizes):
                 return None
-            ends = zip(sources, packing.places, router.policy.fills, strict=False)
-            handovers = [_handover(*source, place, fill) for source, place, fill in ends]
-            latest.update((name, (len(links), output)) for name, output in cut(plan.bucket.outputs, plan.cuts).items())
-            links.append(_Link(router, plans, plan, handovers))
-        if len(self._links) >= _MOST_SHAPES:
-            self._links.clear()
-        self._links[key] = links
-        return links
-
-    def _queue(self, links: list[_Link], lanes: list[Lane], values: list[Any], stream: Stream, waits: bool) -> Flight:
-        batch = open_batch(stream) if all(lane.graph is not None for lane in lanes) else Batch(stream)
-        before = [(lane, lane.on, lane.last) for lane in lanes]
-        try:
-            return self._fill(batch, links, lanes, values, waits)
-        except BaseException:
-            if batch.is_behind():  # each lane's next request must still follow the one before this
-                for lane, on, last in before:
-                    lane.on, lane.last = on, last
-            raise
-
-    def _fill(self, batch: Batch, links: list[_Link], lanes: list[Lane], values: list[Any], waits: bool) -> Flight:
-        first, last = links[0], links[-1]
-        for link, lane in zip(links, lanes, strict=True):
-            lane.move_to(batch.stream, batch)
-            if link is first:
-                assert first.plan.bucket.packing is not None
-                held = first.plan.bucket.packing.load(values, (), waits, lane.inputs, batch, first.router.pools)
-            for giver, source, target, constant, constants, copies, repeats in link.handovers:
-                target += lane.inputs
-                if constants:
-                    batch.fill(target, constant, constants)
-                put(copies, target, lanes[giver].outputs + source, batch)
-                if repeats:
-                    put(repeats, target, target, batch)
-            lane.add_to(batch)
-        readout = last.plan.readouts.get(self._want) or last.plan.readout(self._want)
-        flight = readout.start(lanes[-1].outputs, held, batch, last.router.pools)
-        for lane in lanes:
-            lane.last = flight.done
-        return flight
+            latest.update((name, (len(links), out)) for name, out in cut(placement.places, placement.cuts).items())
+            links.append(_Link(router, plan, compiled, placement, sources))
+        if len(self._lines) >= _MOST_SHAPES:
+            self._lines.clear()
+        self._lines[key] = line = _Line(links)
+        return line
 
 
-def _holding(lanes: list[Lane], queue: partial[Flight]) -> Flight | None:
+def _holding(programs: list[GraphProgram], queue: partial[OnDevice]) -> OnDevice | None:
     """Nested `with` blocks, which unlike a list of acquired locks cannot lose one to Ctrl-C."""
-    if not lanes:
+    if not programs:
         return queue()
-    with (lane := lanes.pop()).lock:
-        return None if lane.instance is None else _holding(lanes, queue)
+    with (program := programs.pop()).lane.lock:
+        return None if program.instance is None else _holding(programs, queue)

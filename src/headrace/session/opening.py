@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from headrace.backends import engine_for
 from headrace.device.device import Device
-from headrace.engines import engine_for
 from headrace.errors import HeadraceError, InputError
+from headrace.serving.router import Router
 from headrace.session.history import History
 from headrace.session.planning import Setup, cached_plan, follow, read_plan
-from headrace.session.router import Router
 from headrace.stored.bundle import Unpacked, is_bundle
 from headrace.stored.cache import DEFAULT_MIB, Cache, evict, files, open_cache
 from headrace.stored.identity import Loaded, content, machine, model_digest
@@ -60,7 +60,7 @@ def _open_bundle(path: Path, device: Device, plan: Any, cache: Cache | None, giv
         router.ends.append(bundle.close)
         if programs is not None:  # those of further shapes join them
             limit = path.stat().st_size + (DEFAULT_MIB << 20)
-            router.promoter.on_learning.append(lambda: evict(files([programs]), limit))
+            router.scheduler.on_learning.append(lambda: evict(files([programs]), limit))
         on_failure.pop_all()
     return router
 
@@ -75,7 +75,7 @@ def _open(loaded: Loaded, device: Device, setup: Setup, cache: Cache | None, pro
     try:
         router.notes += setup.notes
         samples = setup.samples(router.traits.inputs) if router.traits.plain_reason is None else []
-        if router.plain_reason is None:
+        if not (router.table.limits.plain or router.table.limits.direct):
             router.prebuilder.expect(samples)
             if cache is not None and not router.traits.opaque:
                 router.ends.append(History(router, cache, loaded, keywords).close)

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from headrace.backends import engine_for, is_for_torch
 from headrace.device.device import Device
-from headrace.engines import engine_for, is_for_torch
 from headrace.errors import HeadraceError, InputError
-from headrace.session.options import Options, check_options
+from headrace.runtime.options import Options, check_options
 from headrace.shapes.specs import Shape, Spec, format_names, format_shape
 from headrace.stored.cache import Cache, plan_key
 from headrace.stored.identity import machine, model_digest, model_size

@@ -2,91 +2,121 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from headrace.session.lanes import Bucket
-from headrace.session.router import Router
-from headrace.session.stopwatch import split
+from headrace.buckets.bucket import Bucket
+from headrace.buckets.eviction import held_by
+from headrace.buckets.guards import MOST_VALUES
+from headrace.buckets.padding import Candidate
+from headrace.runtime.route import Route, State, choose
+from headrace.runtime.stopwatch import split
+from headrace.serving.router import Router
 from headrace.shapes.specs import Shape, format_bytes, format_names, format_shape
 
 _MOST_LINES = 80
 
 
 def explain(router: Router) -> str:
-    device, counts = router.device, router.counts
-    lines = [f"{_count(counts.requests, 'request')} on {device.name} ({device.description})."]
+    device = router.device
+    lines = [f"{_count(router.requests, 'request')} on {device.name} ({device.description})."]
     router.stopwatch.collect()
     lines += router.notes
     if built := router.prebuilder.built:
         lines.append(f"Built ahead of any request: {_count(built, 'shape')}, from the plan or the cache.")
     lines += _model_lines(router)
-    buckets = sorted(router.catalog.buckets.values(), key=lambda bucket: (not bucket.lanes, -bucket.requests))
-    buckets = [bucket for bucket in buckets if bucket.lanes or bucket.requests or bucket.reason]
+    buckets = [
+        b for b in list(router.table.buckets.values()) if b.programs or b.demand.requests or b.reason or b.refusal
+    ]
+    buckets.sort(key=lambda bucket: (not bucket.programs, -bucket.demand.requests))
     for bucket in buckets[:_MOST_LINES]:
-        shapes = _shapes(router.intake.names, bucket.shapes or ())
-        lines.append(f"  {shapes}: {_count(bucket.requests, 'request')}; {_route(router, bucket)}.")
-        if bucket.timings:
-            lines.append(f"    {_time(split(bucket.timings))}.")
+        lines.append(
+            f"  {_key(router, bucket)}: {_count(bucket.demand.requests, 'request')}; {_route(router, bucket)}."
+        )
+        if bucket.timings.kept:
+            lines.append(f"    {_time(split(bucket.timings.kept))}.")
     if len(buckets) > _MOST_LINES:
         lines.append(f"  and {len(buckets) - _MOST_LINES:,} rarer shapes.")
     return "\n".join(lines)
 
 
 def _model_lines(router: Router) -> Iterator[str]:
+    table, names = router.table, router.intake.names
     if router.traits.opaque:
         yield "The model's structure cannot be read, so only axes that `buckets` names are padded, after an experiment."
     if router.overridden is not None:
         yield f"Requests that give the optional input {router.overridden!r} take the engine's own call."
-    if router.plain_reason is not None:
-        yield f"Requests take the engine's own call: {router.plain_reason}."
+    if (reason := table.limits.plain or table.limits.direct) is not None:
+        yield f"Requests take the engine's own call: {reason}."
         return
-    if router.promoter.obstacle is not None:
-        yield f"No graph is captured: {router.promoter.obstacle}."
-    for candidate in router.policy.candidates:
-        verdict = candidate.verdict
-        if router.traits.opaque and (tied := [f"{name}:{at}" for name, at in candidate.axis.inputs[1:]]):
-            yield f"{candidate.label} moves with {format_names(tied)}."
-        if not router.promoter.by_shape:
-            yield f"{candidate.label} is not padded: without graphs, padding would save nothing."
-        elif verdict is None:
-            awaited = "a request" if candidate.named else "a second size"
-            state = "is running" if candidate.testing else f"awaits {awaited}"
-            yield f"{candidate.label} is not padded yet: its experiment {state}."
-        elif verdict.pads:
-            sizes = ", ".join(map(str, candidate.sizes)) if candidate.sizes else "1, 2, 3, 4, 6, 8, 12 and so on"
-            yield f"{candidate.label} is padded to {sizes}: {verdict.reason}."
-        else:
-            yield f"{candidate.label} is not padded: {verdict.reason}."
-    if router.cpu.runs:
-        seconds = router.cpu.new_shape_seconds
-        cost = "may make the engine plan again" if seconds is None else f"took {seconds * 1e3:,.0f} ms"
-        yield f"{_count(router.cpu.runs, 'cold request')} ran on the CPU: a new shape on the device {cost}."
+    if table.limits.obstacle is not None:
+        yield f"No graph is captured: {table.limits.obstacle}."
+    if guards := [names[index] for index in table.guards.seen]:
+        yield f"Each value of {format_names(guards)} has its own buckets, since it decides a branch or a size."
+    if table.guards.dropped:
+        yield f"{format_names(table.guards.dropped)} took over {MOST_VALUES} values, too many for buckets of their own."
+    paddings = list(table.studied.values()) or [table.declared]
+    yield from dict.fromkeys(_axis(router, candidate) for padding in paddings for candidate in padding.candidates)
+    if not table.studied and router.options.auto and router.traits.axes and table.by_shape and not router.traits.opaque:
+        yield "No axis is padded yet: that starts when one has had two sizes."
+    if router.fallback is not None and (ways := router.fallback.explain()) is not None:
+        yield ways
+
+
+def _axis(router: Router, candidate: Candidate) -> str:
+    label, verdict, tied = candidate.label, candidate.verdict, candidate.axis.inputs[1:]
+    start = ""
+    if router.traits.opaque and tied:
+        start = f"{label} moves with {format_names([f'{name}:{at}' for name, at in tied])}.\n"
+    if verdict is not None and not verdict.pads:
+        return f"{start}{label} is not padded: {verdict.reason}."
+    if not router.table.by_shape:
+        return f"{start}{label} is not padded: without graphs, padding would save nothing."
+    if verdict is None:
+        state = "is running" if router.studies.are_running else "awaits a request"
+        return f"{start}{label} is not padded yet: its {'experiment' if router.traits.opaque else 'study'} {state}."
+    if not candidate.named and router.table.varied.isdisjoint(candidate.members):
+        return f"{label} will be padded if it varies: {verdict.reason}."
+    sizes = ", ".join(map(str, candidate.sizes)) if candidate.sizes else "1, 2, 3, 4, 6, 8, 12 and so on"
+    return f"{start}{label} is padded to {sizes}: {verdict.reason}."
 
 
 def _route(router: Router, bucket: Bucket) -> str:
-    promoter = router.promoter
-    if router.plain_reason is not None:
+    route, programs = choose(router.table.limits, bucket.state), bucket.programs
+    size = f"{_count(len(programs), 'lane')} in {format_bytes(held_by(programs))}"
+    if route is Route.PLAIN:
         return "plain"
-    if bucket.refusal is not None:
-        return f"eager, because {bucket.refusal}"
-    if promoter.by_shape and (lanes := bucket.lanes):
-        size = f"{_count(len(lanes), 'lane')} in {format_bytes(sum(lane.nbytes for lane in lanes))}"
-        if promoter.obstacle is not None:
-            return f"eager, on {size}, so that the engine sees no change of shape"
-        return f"replay, on {size}"
-    if not promoter.by_shape:
-        return "eager"
-    if bucket.building:
+    if route is Route.REPLAY:
+        rewritten = bucket.compiled and bucket.compiled.rewritten
+        return f"replay, on {size}" + (
+            f", with {_count(rewritten.masks, 'mask')}" if rewritten and rewritten.masks else ""
+        )
+    if route is Route.EAGER:
+        where = f", on {size}, so that the engine sees no change of shape" if programs and router.table.by_shape else ""
+        return f"eager{where}" + (f", because {bucket.refusal}" if bucket.refusal else "")
+    if bucket.state is State.BUILDING:
         return "cold, and being built"
     if bucket.reason is not None:
         return f"cold, because {bucket.reason}"
     if router.options.graphs == "warmup":
         return 'cold, because graphs="warmup" and warmup() was not given it'
-    return "cold, because it has not repeated" if bucket.uses < 2 else "cold, and next in line to be built"
+    if bucket.demand.uses < 2:
+        return "cold, because it has not repeated"
+    return "not built; a later request starts that, unless a larger bucket serves it well enough"
 
 
 def _time(parts: Mapping[str, float]) -> str:
-    copies = parts["gather"] + parts["upload"] + parts["download"]
-    limit = "copies limit it" if copies > parts["compute"] else "compute limits it"
-    return ", ".join(f"{part} {seconds * 1e6:,.0f} µs" for part, seconds in parts.items()) + f": {limit}"
+    limits = {
+        "copies limit it": parts["gather"] + parts["upload"] + parts["download"],
+        "compute limits it": parts["compute"],
+        "waiting limits it, behind other requests or for the caller": parts["waiting"],
+    }
+    times = ", ".join(f"{part} {seconds * 1e6:,.0f} µs" for part, seconds in parts.items())
+    return f"{times}: {max(limits, key=limits.__getitem__)}"
+
+
+def _key(router: Router, bucket: Bucket) -> str:
+    key = bucket.key
+    guards = router.table.guards.arrays(key.guards, key.shapes)
+    values = "".join(f", where {name!r} is {array.tolist()}" for name, array in guards.items())
+    return "up to " * bool(key.masked) + _shapes(router.intake.names, key.shapes) + values
 
 
 def _shapes(names: Sequence[str], shapes: Sequence[Shape]) -> str:

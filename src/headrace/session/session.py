@@ -9,18 +9,19 @@ from os import PathLike
 from typing import Any, Literal
 
 from headrace.device.device import Device
+from headrace.runtime.options import Buckets, Cold, Graphs, Staging
+from headrace.runtime.request import Want, choose_outputs
+from headrace.runtime.route import COUNTS
+from headrace.serving.dispatcher import WINDOW, Dispatcher
+from headrace.serving.futures import MOST_IN_FLIGHT
+from headrace.serving.merge.limits import Limits, Merge, check_merge, check_queue
+from headrace.serving.merge.merger import Merger
+from headrace.serving.router import Router
+from headrace.serving.runner import Feed, Outputs, Runner
+from headrace.serving.spread import Spread, check_copyable, choose_devices, on_the_host
+from headrace.serving.warmup import warm_up
 from headrace.session import report
-from headrace.session.dispatcher import WINDOW, Dispatcher
-from headrace.session.futures import MOST_IN_FLIGHT
-from headrace.session.intake import Want, choose_outputs
-from headrace.session.merge.limits import Limits, Merge, check_merge, check_queue
-from headrace.session.merge.merger import Merger
 from headrace.session.opening import open_router
-from headrace.session.options import Buckets, Cold, Graphs, Staging
-from headrace.session.router import Router
-from headrace.session.runner import Feed, Outputs, Runner
-from headrace.session.spread import Spread, check_copyable, choose_devices, on_the_host
-from headrace.session.warmup import warm_up
 from headrace.shapes.specs import Spec
 
 MOST_BYTES_IN_FLIGHT = 256 << 20
@@ -32,13 +33,13 @@ class Session(Runner[Want]):
 
     model: ONNX as a path, bytes or a `ModelProto`; or a PyTorch module, function, `ExportedProgram` or compiled .pt2.
     device: "auto" for the best there is, "cuda:N", "hip:N" or "cpu"; or a list, to send each request to the least busy.
-    buckets: "auto" pads a batch axis where that is safe and pays; None pads nothing; a dict gives the sizes for each
-        dimension name or "input:axis".
-    pad: for an input, the number that pads an axis whose rows are not independent, or "edge". The default is 0.
+    buckets: "auto" pads each axis that varies, with the exact result; None pads nothing; a dict gives the sizes
+        for each dimension name or "input:axis".
+    pad: for an input, the number that pads a lossy axis or one of a PyTorch model, or "edge". The default is 0.
     lossy: pad the named axes even if that changes results.
     graphs: "auto" captures on a GPU, True on the CPU too, "warmup" only inside `warmup`, False never.
-    cold: "auto" lets the CPU answer a new shape when it is sooner; "device" does not.
-    lanes: the requests of one shape that may run at once. By default lanes are added as concurrency calls for them.
+    cold: "auto" lets a request with no graph take the quickest way, the CPU included; "device" does not.
+    lanes: the requests that may run at once. By default lanes are added as concurrency calls for them.
     merge: let concurrent requests share a launch where that changes no result. True, or a dict with the
         `longest_wait` in seconds and the `largest_batch` in rows.
     queue: the submitted requests that may be in flight, before `submit` waits or raises BusyError.
@@ -104,14 +105,15 @@ class Session(Runner[Want]):
                 if len(self.devices) > 1:
                     check_copyable(router.traits)
             on_failure.pop_all()
-        self._router = self._routers[0]
+        self.router = self._routers[0]
+        """The first device's. Pipelines, the tuner and the drop-in work through it; it is no part of the public API."""
         self.inputs, self.outputs = router.traits.inputs, router.traits.outputs
         self._serve(limits, queue)
 
     def _serve(self, limits: Limits | None, queue: int | None) -> None:
         """Put in front of the routers only what was asked for, so that the rest costs a request nothing."""
         routers, count = self._routers, len(self._routers)
-        most_bytes = min(MOST_BYTES_IN_FLIGHT, self._router.pools.pinned.limit // 4)
+        most_bytes = min(MOST_BYTES_IN_FLIGHT, self.router.pools.pinned.limit // 4)
         most, window = MOST_IN_FLIGHT, WINDOW
         if limits is not None:
             most = window = max(most, _BATCHES_IN_FLIGHT * limits.largest_batch)
@@ -166,15 +168,16 @@ def total(each: Sequence[dict[str, int]]) -> dict[str, int]:
 
 
 def _stats(router: Router) -> dict[str, int]:
-    promoter = router.promoter
+    scheduler, built = router.scheduler, router.table.built
     return {
-        **asdict(router.counts),
-        "plain_runs": router.plain.runs,
-        "cpu_runs": router.cpu.runs,
-        "builds": promoter.builds,
-        "building": promoter.pending,
-        "buckets": len(promoter.built),
-        "lanes": max(len(bucket.lanes) for bucket in [promoter.any_shape, *promoter.built]),
+        "requests": router.requests,
+        **{name: router.counts[route] for route, name in COUNTS.items()},
+        "padded": router.padded,
+        "cpu_runs": router.fallback.cpu_runs if router.fallback else 0,
+        "builds": scheduler.builds,
+        "building": scheduler.pending and scheduler.pending + len(router.prebuilder.queue),
+        "buckets": len(built),
+        "lanes": max(len(bucket.programs) for bucket in (scheduler.any_shape, *built)),
         **asdict(router.pools.traffic),
         **router.budget.held(),
     }

@@ -8,9 +8,9 @@ from itertools import pairwise
 import numpy as np
 
 
-def ladder(size: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on. Less than a third of a bucket is padding."""
-    step = 1 << max(0, (size - 1).bit_length() - 2)
+def ladder(size: int, steps: int = 2) -> int:
+    """The next size of a ladder with this many steps to each doubling: with 2, of 1, 2, 3, 4, 6, 8, 12 and so on."""
+    step = 1 << max(0, (size - 1).bit_length() - steps.bit_length())
     return -(-size // step) * step
 
 

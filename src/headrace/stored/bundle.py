@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 from zipfile import ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
-from headrace.engines.folder import PrivateFolder
+from headrace.backends.folder import PrivateFolder
 from headrace.errors import HeadraceError, InputError, ModelError
 from headrace.stored import digests, documents
 from headrace.stored.plan import Plan

@@ -9,10 +9,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from headrace.backends import is_for_torch
+from headrace.backends.migraphx import hardware, library
 from headrace.device.device import Device
 from headrace.drivers.versions import versions
-from headrace.engines import is_for_torch
-from headrace.engines.migraphx import hardware, library
 from headrace.errors import DeviceError, InputError, ModelError
 from headrace.fingerprints import file_identity, key_of, stamp
 from headrace.stored import bundle, digests

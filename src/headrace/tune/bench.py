@@ -10,8 +10,11 @@ import numpy as np
 
 from headrace.device.scratch import Scratch
 from headrace.errors import HeadraceError
-from headrace.session.routes import on_host
+from headrace.runtime.request import on_host
+from headrace.runtime.route import Route
+from headrace.serving.warmup import studied
 from headrace.session.session import Session
+from headrace.shapes.axes import Axis
 from headrace.shapes.compare import OTHER_KERNELS, agree, difference, is_exact
 from headrace.tune.guards import overrun
 from headrace.tune.score import Score, compare
@@ -64,7 +67,7 @@ class Bench:
         return Session(self._job.model, self._job.device, cache_dir=False, **keywords)
 
     def _prepare(self) -> None:
-        default, router = self._default, self._default._router
+        default, router = self._default, self._default.router
         self._feeds = [
             {name: on_host(value) for name, value in router.intake.convert(feed, None)[0].items()}
             for feed in self._job.feeds
@@ -76,7 +79,7 @@ class Bench:
         is_comparable = not traits.is_random
         if is_comparable:
             names = default._everything.names
-            run = traits.opaque.rehearse if traits.opaque else router.engine.run
+            run = router.backend.rehearse
             self._expected = [dict(zip(names, run(feed, names), strict=True)) for feed in self._feeds]
             is_comparable = not (traits.opaque and traits.opaque.obstacle)
         if is_comparable:
@@ -85,15 +88,22 @@ class Bench:
                 self._expected = [default.run(feed) for feed in self._feeds]
         self._builds_fail = is_comparable and _failed_build(default) is not None
         self.facts = Facts(
-            engine=type(router.engine).__name__,
+            engine=type(router.backend).__name__,
             is_host=default.device.driver.is_host,
-            operators=getattr(router.engine, "operators", frozenset()),
-            axes=traits.axes,
+            operators=getattr(router.backend, "operators", frozenset()),
+            axes=self._axes(),
             is_staged=traits.plain_reason is None,
-            captures=traits.plain_reason is None and traits.capture_obstacle is None,
+            captures=traits.plain_reason is None
+            and (traits.capture_obstacle is None or router.table.limits.obstacle is None),
             is_comparable=is_comparable,
             request_bytes=nbytes,
         )
+
+    def _axes(self) -> tuple[Axis, ...]:
+        router = self._default.router
+        if router.traits.plain_reason is not None or router.traits.rewriter is None:
+            return router.traits.axes
+        return tuple(studied(router, self._feeds[0]).axes)
 
     def _call(self, session: Session) -> Callable[[Sequence[Any]], object]:
         results = session.map if self._job.goal == "throughput" else lambda feeds: map(session.run, feeds)
@@ -106,7 +116,7 @@ class Bench:
         for _ in range(_MOST_SETTLING_PASSES):
             call(self._pass)
             session.warmup()
-            now = sum(len(bucket.lanes) for bucket in session._router.promoter.built), session.stats()["lanes"]
+            now = sum(len(bucket.programs) for bucket in session.router.table.built), session.stats()["lanes"]
             if now == before:
                 break
             before = now
@@ -147,12 +157,12 @@ class Bench:
         return Score(float(np.median(candidate)) * 1e6 / len(self._pass), *compare(candidate, default), nbytes)
 
     def _check_guards(self, session: Session, scratch: Scratch) -> None:
-        router, seen = session._router, set()
+        router, seen = session.router, set()
         for feed in self._feeds if self.facts.captures else ():
             plan = router.plan_for(values := [feed[name] for name in router.intake.names])
-            if plan.split is None and plan.bucket not in seen and plan.bucket.lanes and plan.bucket.outputs:
+            if plan.split is None and plan.bucket not in seen and plan.routes[True] is Route.REPLAY:
                 seen.add(plan.bucket)
-                if what := overrun(router, plan.bucket, values, scratch):
+                if what := overrun(router, plan, values, scratch):
                     raise _OverrunError(f"it wrote into the guard bytes round {what}")
 
     def _check_results(self, session: Session, tolerance: float | None) -> None:
@@ -167,7 +177,14 @@ class Bench:
 
 
 def _failed_build(session: Session) -> str | None:
-    return next((bucket.reason for bucket in session._router.catalog.buckets.values() if bucket.failures), None)
+    return next(
+        (
+            b.refusal or b.reason
+            for b in session.router.table.buckets.values()
+            if b.failures or (b.refusal and not b.key.masked)
+        ),
+        None,
+    )
 
 
 def _excess(actual: Any, expected: Any, tolerance: float | None, slack: float) -> float | None:

@@ -70,9 +70,9 @@ def changes(
 def _all(
     facts: Facts, captures: bool, goal: str, allow: Collection[str], shapes: Sequence[Mapping[str, Shape]]
 ) -> Iterator[Change]:
-    is_ort, on_gpu = facts.engine == "OrtEngine", not facts.is_host
+    is_ort, on_gpu = facts.engine == "OrtBackend", not facts.is_host
     convolves = is_ort and on_gpu and any("Conv" in operator for operator in facts.operators)
-    precisions = {"OrtEngine": PRECISIONS[:1], "MigraphxEngine": PRECISIONS}.get(facts.engine, ())
+    precisions = {"OrtBackend": PRECISIONS[:1], "MigraphxBackend": PRECISIONS}.get(facts.engine, ())
     yield from (_option(name, True) for name in precisions if name in allow)
     if convolves:
         yield _option("prefer_nhwc", 1)
@@ -83,7 +83,7 @@ def _all(
     if captures:
         if on_gpu and facts.request_bytes <= _LARGEST_MAPPED and not convolves:
             yield _keyword("staging", "mapped")
-        if is_ort and facts.axes:
+        if is_ort and facts.axes and facts.is_host:  # on a GPU every bucket has fixed sizes
             yield _option("fixed_dimensions", True)
         yield from _ladders(facts.axes, shapes)
     if goal == "throughput" and facts.is_staged and on_gpu:
@@ -104,9 +104,9 @@ def _all(
         yield _option("cudnn_conv_use_max_workspace", 0)
         yield _option("cudnn_conv_algo_search", "DEFAULT")
     # Each of these can take a compiler minutes, so they come when nothing else is left to lose the time.
-    if facts.engine == "TorchEngine" and captures:
+    if facts.engine == "TorchBackend" and captures:
         yield from (_option("compile", choice) for choice in (True, False))
-    if facts.engine == "MigraphxEngine" and on_gpu:
+    if facts.engine == "MigraphxBackend" and on_gpu:
         yield _option("exhaustive_tune", True)
 
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from headrace.device.device import Device
 from headrace.errors import InputError
-from headrace.session.options import is_within
-from headrace.session.routes import on_host
-from headrace.session.runner import Feed
+from headrace.runtime.options import is_within
+from headrace.runtime.request import on_host
+from headrace.serving.runner import Feed
 from headrace.session.session import Session
 from headrace.shapes.specs import Shape, format_names
 from headrace.stored.bundle import is_bundle

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.engines.migraphx.library import describe
+from headrace.backends.migraphx.library import describe
 from tests.engines.migraphx.cases import DENSE, on_standin, rows
 from tests.engines.migraphx.library import LATEST, build
 from tests.models import add_one, assert_same, model, plain
@@ -128,7 +128,7 @@ def test_inputs_that_disagree_are_blamed_and_the_next_request_works(start):
 
 
 def test_without_onnx_runtime_the_device_answers_everything(start, monkeypatch):
-    monkeypatch.setitem(sys.modules, "headrace.engines.ort", None)
+    monkeypatch.setitem(sys.modules, "headrace.backends.ort", None)
     session = start(add_one(), cold="auto", buckets={"n": [4]})
     for _ in range(2):
         assert_same(session.run(rows(3)), plain(add_one())(rows(3)))

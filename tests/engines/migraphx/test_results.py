@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.engines.migraphx.strided import Strided
+from headrace.backends.migraphx.strided import Strided
 from headrace.models.onnx.load import DTYPES
 from tests.engines.migraphx.cases import DENSE, WEIGHTS, on_standin, rows
 from tests.models import assert_same, floats, model, plain

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import headrace as hr
+from headrace.backends.migraphx.instance import MOST_PROGRAMS
 from headrace.device.stream import no_capture
 from headrace.drivers import rocm
-from headrace.engines.migraphx.instance import MOST_PROGRAMS
 from tests.engines.migraphx.cases import DENSE, on_standin, rows
 from tests.hip import standin
 from tests.models import assert_same, counted, plain
@@ -157,7 +157,7 @@ def test_the_reference_target_takes_the_engines_own_call(fake):
 
 
 def test_closing_does_not_wait_for_a_run_that_waits_to_free_a_program(start):
-    engine = start(DENSE)._router.engine
+    engine = start(DENSE).router.backend
     for count in range(MOST_PROGRAMS):
         engine.run(rows(count + 1), ["y"])
     with ThreadPoolExecutor(1) as thread, no_capture:  # as a session's `close` holds it

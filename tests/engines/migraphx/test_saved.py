@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 import headrace as hr
-from headrace.engines.migraphx import store
-from headrace.engines.migraphx.store import Store
+from headrace.backends.migraphx import store
+from headrace.backends.migraphx.store import Store
 from tests.engines.migraphx.cases import DENSE, DENSE_GRAPH, WEIGHTS, on_standin, rows
 from tests.models import assert_same, model, plain
 

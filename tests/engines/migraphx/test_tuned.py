@@ -20,7 +20,7 @@ def test_a_candidate_is_guarded_and_timed(fake, device):
     given = {"graphs": True, "options": {"target": "ref"} if device.driver.is_host else {}}
     with closing(Bench(Job(DENSE, device, [rows(4)], "latency", given))) as bench:
         outcome = bench.attempt(given | {"staging": "mapped"}, None, 0)
-    assert (bench.facts.engine, outcome.fault) == ("MigraphxEngine", None)
+    assert (bench.facts.engine, outcome.fault) == ("MigraphxBackend", None)
 
 
 def test_bench_names_the_engine_that_it_timed(fake, tmp_path, capsys):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.engines.torch.watch import Watch
+from headrace.models.torch.watch import Watch
 from tests.engines.torch.modules import Wrapped, rows
 
 ZEROS = {"x": np.zeros((2, 4), np.float32)}
@@ -111,7 +111,7 @@ def test_a_change_in_a_global_namespace_ends_graphs(monkeypatch):
 
 @pytest.fixture
 def no_lookout(monkeypatch):
-    monkeypatch.setattr("headrace.session.promoter.start_lookout", lambda *_: None)
+    monkeypatch.setattr("headrace.buckets.scheduler.start_lookout", lambda *_: None)
 
 
 @pytest.mark.parametrize("graphs", ["auto", False, True])

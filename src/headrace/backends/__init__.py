@@ -1,0 +1,73 @@
+"""Choosing an engine for a model."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from headrace.backends.protocol import Backend
+from headrace.device.device import Device
+from headrace.device.pool import Pools
+from headrace.errors import DeviceError, InputError
+
+_NAMES = ("auto", "onnxruntime", "migraphx", "torch")
+
+
+def open_backend(
+    name: str,
+    model: Any,
+    device: Device,
+    pools: Pools,
+    options: Mapping[str, Any],
+    *,
+    instances: bool,
+    example: Mapping[str, Any] | None = None,
+) -> Backend:
+    """`instances` says whether more than the shared instance may be asked for."""
+    name = engine_for(name, model, device, options)
+    if name == "torch":
+        with _needing("torch"):
+            from headrace.backends.torch.backend import TorchBackend
+        return TorchBackend(model, device, pools, options, example, instances=instances)
+    if example is not None:
+        raise InputError("example= is for PyTorch models; an ONNX model declares its own inputs, so leave it out")
+    if name == "migraphx":
+        from headrace.backends.migraphx.backend import MigraphxBackend
+
+        return MigraphxBackend(model, device, pools, options)
+    if device.driver.kind == "hip":
+        raise DeviceError(
+            f"engine='onnxruntime' cannot run on {device.name}: its MIGraphX provider takes no stream of ours; "
+            "use engine='migraphx', or device='cpu'"
+        )
+    with _needing(device.driver.kind):
+        from headrace.backends.ort.backend import OrtBackend
+    return OrtBackend(model, device, pools, options, instances=instances)
+
+
+def engine_for(name: str, model: Any, device: Device, options: Mapping[str, Any]) -> str:
+    if name not in _NAMES:
+        raise InputError(f"unknown engine {name!r}; use {', '.join(map(repr, _NAMES))}")
+    if is_for_torch(model):
+        if name not in ("auto", "torch"):
+            raise InputError(f"engine={name!r} runs only ONNX models, and this one is for PyTorch; use 'auto'")
+        return "torch"
+    if name != "auto":
+        return name
+    return "migraphx" if device.driver.kind == "hip" or "target" in options else "onnxruntime"
+
+
+def is_for_torch(model: Any) -> bool:
+    if isinstance(model, str | os.PathLike):
+        return os.fsdecode(model).lower().endswith((".pt2", ".pt", ".pth"))
+    exported = getattr(sys.modules.get("torch.export"), "ExportedProgram", ())  # whoever made one has imported it
+    return callable(model) or isinstance(model, exported)
+
+
+@contextmanager
+def _needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise DeviceError(f"{error.name} is not installed; install Headrace with its `{extra}` extra") from error

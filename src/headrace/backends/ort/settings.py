@@ -1,0 +1,102 @@
+"""Creating ONNX Runtime sessions from a user's `options`."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import onnxruntime as ort
+
+from headrace.backends.ort.inherited import Inherited
+from headrace.device.stream import Stream, no_capture
+from headrace.errors import DeviceError, InputError
+
+CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+MIGRAPHX = "MIGraphXExecutionProvider"
+_OURS = {"device_id", "user_compute_stream", "has_user_compute_stream", "enable_cuda_graph", "optimized_model_filepath"}
+_OURS |= {"gpu_external_alloc", "gpu_external_free", "gpu_external_empty_cache", "do_copy_in_default_stream"}
+_FATAL_ONLY = 4  # its errors reach the caller as exceptions
+
+
+@cache
+def load_cuda() -> None:
+    if CUDA not in ort.get_available_providers():
+        raise DeviceError(
+            f"onnxruntime {ort.__version__} has no CUDA provider; uninstall onnxruntime and onnxruntime-gpu, then "
+            "install Headrace with its `cuda` extra, or pass device='cpu'"
+        )
+    ort.preload_dlls()
+
+
+def require_cuda(session: Any) -> None:
+    if CUDA not in session.get_providers():
+        raise DeviceError(
+            "ONNX Runtime could not load its CUDA provider, which needs cuBLAS, cuRAND and cuFFT of CUDA 13 and "
+            "cuDNN 9; install Headrace with its `cuda` extra, or pass device='cpu'"
+        )
+
+
+def require_migraphx(providers: Sequence[str]) -> None:
+    """Without MIGraphX's libraries, ONNX Runtime goes on with the CPU."""
+    if MIGRAPHX not in providers:
+        raise DeviceError(
+            f"onnxruntime {ort.__version__} has no MIGraphX provider, or could not load it; install MIGraphX and "
+            "onnxruntime-migraphx in place of onnxruntime, or use headrace.Session, which needs only MIGraphX"
+        )
+
+
+def _switch(options: dict[str, Any], key: str) -> bool:
+    """Takes out an option that is Headrace's own."""
+    if not isinstance(value := options.pop(key, False), int) or value not in (0, 1):
+        raise InputError(f"options[{key!r}] is {value!r}; use True or False")
+    return bool(value)
+
+
+class Settings:
+    """An attribute of `SessionOptions` is set there, a dotted key is a config entry, and the rest is the provider's."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        if taken := sorted(_OURS.intersection(options)):
+            raise InputError(f"options cannot set {taken[0]!r}: Headrace sets it; see Session's `device` and `graphs`")
+        options = dict(options)
+        is_inherited = isinstance(options.get("inherited"), Inherited)
+        self.inherited: Inherited | None = options.pop("inherited") if is_inherited else None
+        self.tensorrt = self.inherited.tensorrt if self.inherited else None
+        self.fixed_dimensions, self.fp16 = (_switch(options, key) for key in ("fixed_dimensions", "fp16"))
+        self._attributes = {key: value for key, value in options.items() if hasattr(ort.SessionOptions, key)}
+        self._entries = {key: str(value) for key, value in options.items() if "." in key}
+        self._provider = {k: v for k, v in options.items() if k not in self._attributes and k not in self._entries}
+
+    def sets(self, key: str) -> bool:
+        """Whether the user chose this option of the provider."""
+        return key in self._provider
+
+    def session_options(self) -> Any:
+        options = self.inherited.session_options() if self.inherited else ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        for key, value in self._attributes.items():
+            try:
+                setattr(options, key, value)
+            except TypeError as error:
+                raise InputError(f"options[{key!r}] cannot be {value!r}; see onnxruntime.SessionOptions") from error
+        for key, value in self._entries.items():
+            options.add_session_config_entry(key, value)
+        return options
+
+    def create(self, model: str | bytes, options: Any, stream: Stream | None, **defaults: str) -> Any:
+        """A session that works on `stream`, or on the CPU if there is none."""
+        session_class = ort.capi.onnxruntime_inference_collection.InferenceSession
+        if stream is None or stream.device.driver.is_host:
+            return session_class(model, options, [CPU], enable_fallback=False)
+        load_cuda()
+        place = {"user_compute_stream": str(stream.handle)}
+        if index := stream.device.driver.index:  # naming even the default makes it warn about plugins
+            place["device_id"] = str(index)
+        providers = [(CUDA, {**defaults, **self._provider, **place})]
+        if self.tensorrt is not None:
+            providers.insert(0, (TENSORRT, {**self.tensorrt, **place}))
+        with no_capture:  # creating the provider waits for the whole device
+            session = session_class(model, options, providers, enable_fallback=False)
+        require_cuda(session)
+        if self.tensorrt is not None and TENSORRT not in session.get_providers():
+            raise DeviceError("ONNX Runtime could not load its TensorRT provider on a stream of ours")
+        return session

@@ -1,0 +1,165 @@
+"""What a session needs from an engine. A backend is the adapter that provides it."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+from headrace.device.graph import Graph
+from headrace.device.stream import Stream
+from headrace.device.tensor import Tensor
+from headrace.shapes.axes import Axis
+from headrace.shapes.specs import Array, DType, Shape, Spec
+
+Call = Callable[[Mapping[str, Any], Sequence[str]], list[Any]]
+"""Runs a feed from host to host, and returns the named outputs."""
+
+
+class Opaque(Protocol):
+    """A model that is arbitrary code, so that what it does on a shape is known only once it has run that shape.
+
+    Only requests may use the backend's `run` and shared instance, and they must do so in the order they came.
+    Its `run_on_cpu` is a rehearsal, and each other instance is for one graph.
+    """
+
+    example: dict[str, Array]
+    obstacle: str | None
+    """Why no graph may serve. Any run can set it."""
+
+    def notice_changes(self) -> None:
+        """Set the obstacle if the user has changed the model in a way that its graphs would miss."""
+
+
+class Fit(Protocol):
+    """How one request runs on a rewritten model."""
+
+    @property
+    def sizes(self) -> Array | None:
+        """The value of the model's extra input, if it has one."""
+
+    @property
+    def output_shapes(self) -> Mapping[str, Shape | None]:
+        """The corner of each output that is real; None if all of it is."""
+
+
+class Rewritten(Protocol):
+    """The model for one bucket. It gives the original's answer, whatever the padding holds."""
+
+    @property
+    def masks(self) -> int: ...
+
+    @property
+    def size_inputs(self) -> Mapping[str, tuple[Shape, DType]]:
+        """The inputs that follow the original's."""
+
+    def fit(self, true_shapes: Mapping[str, Shape]) -> Fit | None:
+        """None if it must not serve a request of these shapes."""
+
+
+class Rewriter(Protocol):
+    """For a model whose graph can be read. Its methods raise RewriteError, which costs only speed."""
+
+    @property
+    def guards(self) -> tuple[str, ...]:
+        """The small inputs whose values decide a branch or a size."""
+
+    def study(self, shapes: Mapping[str, Shape], guards: Mapping[str, Array]) -> list[Axis]: ...
+
+    def rewrite(
+        self,
+        shapes: Mapping[str, Shape],
+        padded: Collection[tuple[str, int]],
+        guards: Mapping[str, Array],
+        sample: Mapping[str, Shape],
+    ) -> tuple[Rewritten, str | None]:
+        """For the bucket `shapes`, and with what still rules out a capture. `sample` is a request that it must fit."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What can be told about a model without running it."""
+
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    weight_bytes: int = 0
+    """Of all the copies that the engine keeps on the device."""
+    axes: tuple[Axis, ...] = ()
+    """As declared. Which of them move together, and whether they can be padded, takes a request to tell."""
+    plain_reason: str | None = None
+    """Why only the engine's own call will do."""
+    capture_obstacle: str | None = None
+    """Why the model as it is cannot be captured. A rewriting for one bucket may remove that."""
+    replans: bool = False
+    """Whether a change of shape is likely to be slow on the device."""
+    builds_each_shape: bool = False
+    """Whether a new shape on the device waits for a compiler, so that timing others tells nothing."""
+    is_random: bool = False
+    """Whether each run advances a generator, so that only the user's requests may run it."""
+    is_seeded: bool = False
+    """Whether it promises one sequence of random numbers, so that only one instance may run it."""
+    compiles: bool = False
+    """Whether a graph holds other kernels than the engine's own call, so that a build pays on the CPU too."""
+    folds: bool = False
+    """Whether a rewriting makes its graph quicker even where there is nothing to pad or resolve."""
+    rewriter: Rewriter | None = None
+    opaque: Opaque | None = None
+
+    @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(spec.name for spec in self.outputs))
+
+    @cached_property
+    def may_keep_state(self) -> bool:
+        """Whether a run that nobody asked for, or one on a copy of the model, could change a result."""
+        return self.is_random or self.opaque is not None
+
+    @cached_property
+    def needs_order(self) -> bool:
+        """Whether requests must run in the order they came, which worker threads would lose."""
+        return self.opaque is not None
+
+
+class Instance(Protocol):
+    """The model, ready to run on one stream. One thread uses it at a time."""
+
+    stream: Stream
+    host_inputs: frozenset[str]
+    """The inputs that it reads on the host, which it is given as arrays."""
+    obstacle: str | None
+    """Why it cannot be captured, where only loading the model showed that."""
+
+    def run(self, inputs: Mapping[str, Tensor | Array], outputs: Sequence[str]) -> list[Tensor]:
+        """Run in the stream's order, with outputs that the engine allocates."""
+
+    def bind(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Callable[[], None]:
+        """A call that queues one run over these tensors, fit for capture. The instance then runs no other shape."""
+
+    def capture(self, run: Callable[[], None]) -> Graph:
+        """Record a warm call from `bind`."""
+
+    def graph_bytes(self) -> int | None:
+        """The device memory that its captures took, if the engine tells."""
+
+
+class Backend(Protocol):
+    """One model on one engine and device."""
+
+    traits: Traits
+    shared: Instance
+    """Takes any shape, and so must never be captured."""
+
+    def run(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+        """The engine's own call, from host to host, on the shared instance."""
+
+    def rehearse(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+        """As `run`, for a run that no user asked for: it leaves a model's own state as it was."""
+
+    def run_on_cpu(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]: ...
+
+    def other_calls(self) -> dict[str, Call]:
+        """Further settings of the engine that may be quicker on a new shape, each with its description."""
+
+    def instance(self, stream: Stream, rewritten: Any = None) -> Instance:
+        """Of the model as it is, or of what its rewriter made."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,50 @@
+"""`torch.compile` of the model's double, once for each bucket."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType
+from weakref import WeakValueDictionary
+
+import torch
+
+from headrace.models.torch.tensors import Named
+
+Forward = Callable[[Named], Named]
+log = logging.getLogger("headrace")
+
+
+class Compiler:
+    def __init__(self, new_double: Callable[[], Forward]) -> None:
+        """Each bucket has a double of its own, so that no run waits for a compile."""
+        self._new_double = new_double
+        self._compiled: WeakValueDictionary[object, Forward] = WeakValueDictionary()
+
+    def compile(self, inputs: Named) -> Forward | None:
+        """The lanes of a bucket share the result. None, with a warning, if it cannot be compiled."""
+        key = tuple(tensor.shape for tensor in inputs.values())
+        if (known := self._compiled.get(key)) is not None:
+            return known
+        eager, turn = self._new_double(), threading.Lock()
+
+        def entry(inputs: Named) -> Named:
+            return eager(inputs)
+
+        # Dynamo compiles one code object only eight times, so each bucket gets its own.
+        own = FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)
+        compiled: Forward = torch.compile(own, dynamic=False)
+        try:
+            compiled({name: tensor.clone() for name, tensor in inputs.items()})
+        except torch._dynamo.exc.TorchDynamoException as error:
+            log.warning("torch.compile failed, so this shape's graph holds the model's own kernels: %s", error)
+            return None
+
+        def forward(inputs: Named) -> Named:
+            with turn:
+                with suppress(RuntimeError):  # Dynamo refuses calls while another thread traces
+                    return compiled(inputs)
+                return eager(inputs)
+
+        self._compiled[key] = forward
+        return forward

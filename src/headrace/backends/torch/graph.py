@@ -1,0 +1,141 @@
+"""PyTorch's own graph object on a GPU, without the device-wide wait and the emptied caches of `torch.cuda.graph`."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from headrace.device.calls import model_calls
+from headrace.device.stream import Stream
+from headrace.drivers.gpu import GpuGraph
+from headrace.errors import CaptureError, CaptureInterruptedError
+from headrace.models.torch.tensors import running_on
+
+_spoiled: list[Any] = []
+"""After a failed capture, PyTorch's pinned allocator still points to the graph object."""
+_workspace_pool = cache(lambda _device: torch.cuda.graph_pool_handle())
+_allocating = threading.Lock()
+
+
+def keep_workspaces(where: Any) -> None:
+    """Have cuBLAS take its workspaces, for this thread and the current stream, from a pool that is never released.
+
+    A graph holds their addresses, and `torch.compile(mode="reduce-overhead")` frees all workspaces when it records.
+    """
+    matrix, product = torch.zeros((2, 16, 16), dtype=torch.float32, device=where)
+    with _allocating:
+        pool = _workspace_pool(where)
+        torch._C._cuda_beginAllocateCurrentThreadToPool(where.index, pool)
+        try:
+            torch.mm(matrix, matrix, out=product)
+            torch.addmm(matrix[0], matrix, matrix, out=product)  # cuBLASLt has its own
+        finally:
+            torch._C._cuda_endAllocateToPool(where.index, pool)
+
+
+@model_calls.mark
+def give_back_memory() -> None:
+    """Nothing narrower frees the pool of a graph that is gone, or what was cached for a stream."""
+    with _allocating:  # the allocator takes the use of a pool for a capture
+        torch.cuda.empty_cache()
+
+
+class _Pool:
+    """The working memory of all the graphs recorded on one stream, which belong to one lane and never overlap.
+
+    Any order of replays is safe, because no tensor in it outlives its run. PyTorch ends it with its last graph.
+    """
+
+    def __init__(self) -> None:
+        self.handle = torch.cuda.graph_pool_handle()
+
+    def nbytes(self) -> int:
+        segments = torch.cuda.memory_snapshot()
+        return sum(each["total_size"] for each in segments if tuple(each["segment_pool_id"]) == tuple(self.handle))
+
+
+_pools: WeakValueDictionary[Stream, _Pool] = WeakValueDictionary()
+
+
+class TorchGraph:
+    """One capture, in its lane's pool."""
+
+    def __init__(self, record: Callable[[], None], stream: Stream, where: Any) -> None:
+        self._where, self._stream, self._launch = where, stream, stream.device.driver.launch
+        pool = _pools.pop(stream, None) or _Pool()  # a failed capture may leave it unfit for another
+        with running_on(where, stream):
+            keep_workspaces(where)
+            before = pool.nbytes()
+            self._graph = _capture(record, where, pool.handle)
+            self._pool = _pools[stream] = pool
+            self.nbytes = pool.nbytes() - before
+            # `replay` would need the stream made current. All that it adds serves random numbers, and we hold none.
+            self.handle = GpuGraph(self._graph.raw_cuda_graph_exec())
+
+    def launch(self, stream: Stream) -> None:
+        self._launch(self.handle, stream.handle)
+
+    def close(self) -> None:
+        with running_on(self._where, self._stream):
+            self._graph.reset()
+            del self._pool
+            self._graph = None  # on ROCm its destructor waits for the device, so it must not be left for later
+            give_back_memory()
+
+
+def _capture(record: Callable[[], None], where: Any, pool: Any) -> Any:
+    graph = torch.cuda.CUDAGraph()
+    _begin(graph, pool, where)
+    failure: BaseException | None = None
+    try:
+        record()
+    except BaseException as error:
+        failure = error
+    try:
+        graph.capture_end()
+    except RuntimeError as error:
+        _repair(graph, pool, where)
+        is_own_fault = "not permitted when stream is capturing" in str(failure)
+        is_spoiled = "previous error during capture" in str(error) and not is_own_fault
+        kind = CaptureInterruptedError if is_spoiled else CaptureError
+        raise kind("PyTorch could not capture it: " + str(failure or error).partition("\n")[0]) from failure or error
+    if failure is not None:
+        del graph
+        raise CaptureError("PyTorch could not capture it: " + str(failure).partition("\n")[0]) from failure
+    return graph
+
+
+def _begin(graph: Any, pool: Any, where: Any) -> None:
+    # All graphs share two tensors of the generator. The first makes them, and each capture writes to them. The
+    # program's own graphs may be made in inference mode or out of it, and this order suits both.
+    graph.register_generator_state(torch.cuda.default_generators[where.index])
+    with torch.inference_mode():
+        graph.capture_begin(pool=pool, capture_error_mode="relaxed")  # which leaves other threads free to allocate
+
+
+def _repair(graph: Any, pool: Any, where: Any) -> None:
+    """A failed `capture_end` leaves the allocator recording and the generator refusing to draw."""
+    _abandon(graph, pool, where)
+    # Only a capture that ends well frees the generator, and whatever spoiled the last may spoil this one too.
+    for _ in range(8):
+        blank, pool, scratch = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), torch.empty(1, device=where)
+        _begin(blank, pool, where)
+        with suppress(RuntimeError):
+            scratch.zero_()  # an empty graph draws a warning
+        try:
+            blank.capture_end()
+            return
+        except RuntimeError:
+            _abandon(blank, pool, where)
+
+
+def _abandon(graph: Any, pool: Any, where: Any) -> None:
+    _spoiled.append(graph)
+    graph.reset()
+    with suppress(RuntimeError):  # later releases of PyTorch have done this themselves
+        torch._C._cuda_endAllocateToPool(where.index, pool)
+        torch._C._cuda_releasePool(where.index, pool)

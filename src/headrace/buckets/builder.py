@@ -1,0 +1,144 @@
+"""The one thread in a process that builds, and the moments at which it may capture."""
+
+import gc
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+from headrace.device.stream import no_capture
+from headrace.runtime.ending import BackgroundThread
+
+CAPTURE = True
+Steps = Generator[bool | None, None, None]
+"""A job yields between its steps. After it yields CAPTURE, its next step runs while a caller is held."""
+
+_OFFER_SECONDS = 0.03
+"""How long a capture waits for a caller before other jobs go on."""
+
+before_capture: list[Callable[[], None]] = []
+
+
+@contextmanager
+def capturing() -> Iterator[None]:
+    """A collection could destroy another library's graph or session, whose device-wide wait would spoil a capture."""
+    with no_capture:
+        for prepare in before_capture:
+            prepare()
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collects:
+                gc.enable()
+
+
+class Job(NamedTuple):
+    """Steps, and the scheduler that may drop them."""
+
+    owner: object
+    steps: Steps
+
+
+class Builder:
+    """A capture makes any device-wide wait fail, so it happens only while a caller is inside Headrace."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.offer = False
+        """Whether a capture is ready to start at once. A caller that sees this calls `hold`."""
+        self._changed = threading.Condition()
+        self._jobs: deque[Job] = deque()
+        self._captures: deque[Job] = deque()
+        self._running: Job | None = None
+        self._held = False
+        self._thread: threading.Thread | None = None
+
+    def add(self, owner: object, steps: Steps) -> None:
+        with self._changed:
+            self._jobs.append(Job(owner, steps))
+            if self._thread is None:
+                self._thread = BackgroundThread(self._serve, "headrace-builder")
+                self._thread.start()
+            self._changed.notify_all()
+
+    def hold(self) -> None:
+        """Stay here for one capture."""
+        with self._changed:
+            if self.offer:
+                self.offer, self._held = False, True
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: not self._held)
+
+    def wait_until(self, done: Callable[[], object]) -> None:
+        """Stay here, for any number of captures."""
+        with self._changed:
+            while self._changed.wait_for(lambda: self.offer or done()) and not done():
+                self.hold()
+
+    def forget(self, owner: object) -> None:
+        """Drop the owner's jobs, after the step that is running if it is one of theirs."""
+        with self._changed:
+            dropped = []
+            while True:
+                for jobs in (self._jobs, self._captures):
+                    for job in [job for job in list(jobs) if job.owner is owner]:
+                        jobs.remove(job)
+                        dropped.append(job)
+                if self._running is None or self._running.owner is not owner:
+                    break
+                self._changed.wait()
+        try:
+            for job in dropped:
+                job.steps.close()
+        finally:
+            with self._changed:
+                self._changed.notify_all()
+
+    def _serve(self) -> None:
+        while True:
+            self._step(*self._next())
+
+    def _next(self) -> tuple[Job, bool]:
+        with self._changed:
+            while True:
+                if self._captures:
+                    self.offer = True
+                    self._changed.notify_all()
+                    self._changed.wait_for(lambda: self._held, _OFFER_SECONDS if self._jobs else 0)
+                if not self._held and not self._jobs:
+                    self._changed.wait()
+                self.offer = False
+                captures = self._held and bool(self._captures)
+                if self._held and not captures:  # its owner closed
+                    self._held = False
+                    self._changed.notify_all()
+                if captures or self._jobs:
+                    self._running = (self._captures if captures else self._jobs).popleft()
+                    return self._running, captures
+
+    def _step(self, job: Job, captures: bool) -> None:
+        queue = None
+        try:
+            with capturing() if captures else nullcontext():
+                queue = self._captures if next(job.steps) is CAPTURE else self._jobs
+        except StopIteration:
+            pass
+        except Exception:
+            logging.getLogger("headrace").exception("A background job failed.")
+        with self._changed:
+            if queue is not None:
+                (queue.append if queue is self._captures else queue.appendleft)(job)
+            self._running, self._held = None, self._held and not captures
+            self._changed.notify_all()
+
+
+builder = Builder()
+os.register_at_fork(after_in_child=builder.reset)
+os.register_at_fork(before=no_capture.acquire, after_in_parent=no_capture.release, after_in_child=no_capture.release)

@@ -1,0 +1,59 @@
+"""Checking a new program's results against the engine's own."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from headrace.backends.protocol import Backend, Call
+from headrace.errors import EngineError
+from headrace.runtime.pending import Results
+from headrace.shapes.compare import OTHER_KERNELS, agree, difference, is_exact
+from headrace.shapes.specs import Array
+
+_MOST_NOISE = 3
+"""Times the difference between two of the engine's own answers."""
+
+
+def first_difference(actual: Results, expected: Results, slack: float) -> str | None:
+    return next((name for name, array in expected.items() if not agree(actual[name], array, slack)), None)
+
+
+class Reference:
+    """The engine's answer to one request, from the model as it is. Raises EngineError if the engine rejects that."""
+
+    def __init__(self, backend: Backend, feed: Mapping[str, Array], *, prefers_cpu: bool) -> None:
+        self._feed, self._names = feed, backend.traits.output_names
+        first, self._second = backend.rehearse, backend.run_on_cpu
+        if prefers_cpu:
+            with suppress(EngineError):  # some operators and types exist only on the GPU
+                self.results, self._second = self._run(backend.run_on_cpu), first
+                return
+        self.results = self._run(first)
+
+    def _run(self, call: Call) -> Results:
+        return dict(zip(self._names, call(self._feed, self._names), strict=True))
+
+    def disagreement(self, actual: Results) -> str | None:
+        """The first output that rounding does not explain.
+
+        A deep model can magnify rounding past any fixed bound. The engine's CPU and device answers then differ too.
+        """
+        if (name := first_difference(actual, self.results, OTHER_KERNELS)) is None:
+            return None
+        with suppress(EngineError):
+            other = self._run(self._second)
+            return next(
+                (name for name in self._names if not _is_near(actual[name], self.results[name], other[name])), None
+            )
+        return name
+
+
+def _is_near(actual: Array, first: Array, second: Array) -> bool:
+    if agree(actual, first, OTHER_KERNELS) or agree(actual, second, OTHER_KERNELS):
+        return True
+    if not actual.shape == first.shape == second.shape:
+        return False
+    if is_exact(first):
+        return bool((actual != first).sum() <= _MOST_NOISE * (second != first).sum())
+    return difference(actual, first) <= _MOST_NOISE * difference(second, first) < np.inf

@@ -1,1 +1,0 @@
-"""What an ONNX model tells without an engine."""

@@ -1,0 +1,1 @@
+"""One request on one device: what it is, which way it goes, and the programs and lanes that run it."""

@@ -1,0 +1,1 @@
+"""Many requests: routing, futures, the queue, merging and several devices."""
