@@ -194,7 +194,8 @@ def test_a_shape_whose_capture_is_refused_runs_eagerly_and_is_not_built_again(mo
         for _ in range(5):
             session.warmup(feed)
             counts = counted(session, lambda: assert_answers(session, GEMM, [feed] * 20))
-        assert (len(refusals), counts["eager_runs"], counts["cold_runs"]) == (1, 20, 0)
+        assert len(refusals) == 2  # of the model rewritten, and as it is
+        assert (counts["eager_runs"], counts["cold_runs"]) == (20, 0)
         assert "eager, because the engine refused a capture: this kernel cannot be captured" in session.explain()
     assert "Another thread" not in caplog.text
 

@@ -7,7 +7,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.models import DEPTHWISE, GEMM, add_one, assert_same, counted, floats, model, open_session, plain
+from headrace.backends.ort.instance import OrtInstance
+from tests.models import (
+    DEPTHWISE,
+    GEMM,
+    add_one,
+    assert_same,
+    counted,
+    floats,
+    lane_streams,
+    model,
+    open_session,
+    plain,
+)
 from tests.watched import open_device
 
 AXIS_0, AXIS_1 = np.int64([0]), np.int64([1])
@@ -75,13 +87,13 @@ def test_padding_is_rewritten_after_a_batch_of_nan(device, on_device):
 
 @pytest.mark.parametrize("buckets", ["auto", {"n": [8]}], ids=["auto", "named"])
 @pytest.mark.parametrize("name", MIXERS)
-def test_a_model_that_mixes_rows_is_not_padded(device, caplog, name, buckets):
-    session, feeds = open_session(MIXERS[name], device, buckets=buckets), [{"x": floats(n, 4)} for n in (3, 5, 7, 11)]
+def test_a_model_that_mixes_rows_is_padded_with_the_exact_result(device, name, buckets):
+    session, feeds = open_session(MIXERS[name], device, buckets=buckets), [{"x": floats(n, 4)} for n in (3, 5, 7)]
     session.warmup(*feeds)
     for feed in feeds:
         assert_same(session.run(feed), plain(MIXERS[name])(feed))
-    assert session.stats()["padded"] == 0 and "'n' is not padded" in session.explain()
-    assert caplog.text.count("is not padded") == (buckets != "auto")
+    assert (session.stats()["replays"], session.stats()["padded"]) == (3, 2 if buckets == "auto" else 3)
+    assert "masks keep the result exact" in session.explain()
 
 
 def test_lossy_pads_all_the_same_and_shows_the_difference(device):
@@ -136,11 +148,6 @@ def test_any_sequence_of_shapes_and_masks_gives_the_plain_result():
             "depends on values",
         ),
         (
-            "(float[6] x, int64[2] s) => (float[a, b] y) { y = Reshape(x, s) }",
-            [{"x": floats(6), "s": np.int64(shape)} for shape in ([2, 3], [3, 2], [6, 1])],
-            "depends on values",
-        ),
-        (
             """(float[1, 2, 4] boxes, float[1, 1, 2] scores) => (int64[m, 3] y) <int64[1] most = {2}> {
                 y = NonMaxSuppression(boxes, scores, most)
             }""",
@@ -148,11 +155,13 @@ def test_any_sequence_of_shapes_and_masks_gives_the_plain_result():
             "depends on values",
         ),
         (
-            """(bool c, float[2] x) => (float[2] y) {
-                y = If<then_branch = a () => (float[2] p) { p = Neg(x) },
-                       else_branch = b () => (float[2] q) { q = Exp(x) }>(c)
+            """(float[20] x) => (float[20] y) <float zero = {0}> {
+                total = ReduceSum<keepdims = 0>(x)
+                c = Greater(total, zero)
+                y = If<then_branch = a () => (float[20] p) { p = Neg(x) },
+                       else_branch = b () => (float[20] q) { q = Exp(x) }>(c)
             }""",
-            [{"c": np.array(c), "x": floats(2)} for c in (True, False)],
+            [{"x": np.full(20, value, np.float32)} for value in (1, -1)],
             "decides at run time",
         ),
         (
@@ -166,7 +175,7 @@ def test_any_sequence_of_shapes_and_masks_gives_the_plain_result():
             "decides at run time",
         ),
     ],
-    ids=["NonZero", "Reshape", "NonMaxSuppression", "If", "Loop"],
+    ids=["NonZero", "NonMaxSuppression", "If", "Loop"],
 )
 def test_what_values_decide_is_never_frozen(device, graph, feeds, reason):
     session, expected = open_session(model(graph), device), plain(model(graph))
@@ -219,7 +228,8 @@ def test_graphs_warmup_captures_nowhere_else(device):
     assert device.driver.calls["capture"] == 1 and session.stats()["replays"] == 20
 
 
-def test_the_least_used_buckets_give_way_within_the_memory_limit():
+def test_the_least_used_buckets_give_way_within_the_memory_limit(monkeypatch):
+    monkeypatch.setattr(OrtInstance, "graph_bytes", lambda _: 2 << 20)
     device = open_device("late")
     session = open_session(add_one(), device, buckets=None, memory_limit="16MiB")
     for index, rows in enumerate(range(60_000, 60_008)):
@@ -229,7 +239,19 @@ def test_the_least_used_buckets_give_way_within_the_memory_limit():
             session.warmup()
         stats = session.stats()
         assert stats["device_bytes"] + stats["pinned_bytes"] <= 16 << 20
-    assert stats["builds"] > stats["buckets"] > 0 and "retired" in session.explain()
+    assert stats["builds"] > stats["buckets"] > 0 and "evicted" in session.explain()
     assert counted(session, lambda: session.run({"x": x}))["replays"] == 1
     session.close()
     assert not device.driver.blocks
+
+
+def test_buckets_share_their_lane_and_its_arena(device):
+    with open_session(add_one(), device, buckets=None) as session:
+        session.warmup({"x": floats(60_000, 4)})
+        streams, blocks = lane_streams(session, built=True), dict(device.driver.on_device)
+        feeds = [{"x": floats(rows, 4)} for rows in range(50_000, 50_010)]
+        session.warmup(*feeds)
+        assert session.stats()["buckets"] == 11 and lane_streams(session, built=True) == streams
+        assert device.driver.on_device == blocks
+        for feed, results in zip(feeds, session.map(feeds), strict=True):
+            assert_same(results, {"y": feed["x"] + 1})

@@ -197,9 +197,9 @@ class Scheduler:
                 if rewrites and not bucket.key.masked and self._traits.capture_obstacle is None:
                     rewrites = False
                     continue
-                rewrites = False
                 self._refuse(bucket, error)
-                if bucket.key.masked or not self._traits.replans:
+                rewrites = bool(bucket.key.masked)
+                if not self._traits.replans or (rewrites and isinstance(error, RewriteError)):
                     break
 
     def _start_build(self, bucket: Bucket, sample: list[Array]) -> tuple[Build, bool]:
@@ -227,7 +227,7 @@ class Scheduler:
                 build.rewrite(table.guards.arrays(key.guards, key.shapes)) if rewrites else (None, None)
             )
             compiled = build.compiled(rewritten, self._fills(key))
-            if obstacle is not None and table.limits.obstacle is None:
+            if obstacle is not None and table.limits.obstacle is None and bucket.refusal is None:
                 if key.guards or table.built:  # other values or sizes may take another branch
                     raise CaptureError(obstacle)
                 self._stop_capturing(obstacle)
