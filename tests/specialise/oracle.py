@@ -134,7 +134,7 @@ def assert_same(actual, expected, tolerance=1e-4):
 
 
 def sweep(model, bucket, original, ranges, flavours=(0, 1, 2)):
-    """Compare at every combination of sizes. Returns those that were served, which the original must accept, and not."""
+    """Compare at every size. Returns those served, which the original must accept, and the rest."""
     served, declined = [], []
     for combination in itertools.product(*ranges.values()):
         feed = make_feed(model, named_shapes(model, dict(zip(ranges, combination, strict=True))))

@@ -23,7 +23,8 @@ def conv(attributes, taps=3, op="Conv"):
 def recurrent(op, direction, outputs, lengths=""):
     gates, sides = {"LSTM": 12, "GRU": 9, "RNN": 3}[op], 1 + (direction == "bidirectional")
     cell = weights("w", sides, gates, 4) + weights("r", sides, gates, 3) + weights("bias", sides, 2 * gates)
-    body = f'{cell} {", ".join(outputs.split())} = {op}<hidden_size=3, direction="{direction}">(x, w, r, bias, {lengths}, h)'
+    call = f'{op}<hidden_size=3, direction="{direction}">(x, w, r, bias, {lengths}, h)'
+    body = f"{cell} {', '.join(outputs.split())} = {call}"
     body = "lengths = Div(given, given);" * bool(lengths) + body
     return case(body, f"float[T,B,4] x, float[{sides},B,3] h" + ", int32[B] given" * bool(lengths), outputs)
 
@@ -42,6 +43,23 @@ NORM = weights("scale", 4) + weights("shift", 4)
 PACKED = f"{weights('w', 4, 12)} {weights('bias', 12)}"
 KEYS = "float[B,T,4] x, float[B,U,4] u"
 TABLES = weights("cos", 8, 1) + weights("sin", 8, 1)
+
+COUNTERS = (
+    f"{ints('front', 0)} {ints('back', 1)} count = Squeeze(b); rows = Range(s0, count, s1); at = Range(s0, n, s1);"
+    "down = Unsqueeze(rows, back); across = Unsqueeze(at, front);"
+)
+READ_IN_PLACE = {
+    "mask read by flat index": case(
+        f"{COUNTERS} w = {size('', 'u', 1)[3:]} first = Mul(down, w); i = Add(across, first); f = Reshape(u, rest);"
+        "g = Gather(f, i); y = Add(x, g)",
+        "float[B,T] x, float[B,T] u",
+    ),
+    "mask read by row and column": case(
+        f"{COUNTERS} s = Shape(x); e = Expand(down, s); f = Expand(across, s); p = Unsqueeze(e, two);"
+        "q = Unsqueeze(f, two); i = Concat<axis=2>(p, q); g = GatherND(u, i); y = Add(x, g)",
+        "float[B,T] x, float[B,T] u",
+    ),
+}
 
 MASKED = {
     **{
@@ -118,7 +136,7 @@ MASKED = {
     ),
     "FusedGemm": case(f'y = {MS}FusedGemm<transA=1, activation="Relu">(x, u)', PAIR),
     "Attention": case("y = Attention<q_num_heads=2, kv_num_heads=2>(x, u, u)", KEYS, opset=23),
-    "Attention, causal": case("y = Attention<is_causal=0>(x, x, x, m)", "float[B,2,T,4] x, float[T,T] m", opset=23),
+    "Attention with a mask": case("y = Attention(x, x, x, m)", "float[B,2,T,4] x, float[T,T] m", opset=23),
     "Microsoft's Attention": case(f"{PACKED} y = {MS}Attention<num_heads=2>(x, w, bias)", SEQUENCE),
     "MultiHeadAttention": case(f"y = {MS}MultiHeadAttention<num_heads=2>(x, u, u)", KEYS),
     "RotaryEmbedding": case(
@@ -134,6 +152,26 @@ MASKED = {
 """Each of their masks is needed."""
 
 MOVED = {
+    "last of a Range": case("r = Range(s0, n, s1); l = Gather(r, rest); y = Slice(x, l, end, one)"),
+    "size in fractions": case(
+        f"{floats('h', 2.5)} f = Cast<to=1>(t); m = Min(f, h); c = Cast<to=7>(m); y = Mul(c, two)"
+    ),
+    "shape written by ScatterND": case(
+        "s = Shape(x); i = Unsqueeze(zero, zero); r = ScatterND(s, i, t); y = Mul(r, two)"
+    ),
+    "mask read across": case(
+        f"{COUNTERS} first = Mul(across, b); i = Add(down, first); f = Reshape(x, rest); y = Gather(f, i)"
+    ),
+    "sequence along it": case(
+        "r = Sub(t, one); s = Concat<axis=0>(r, one); q = SplitToSequence<axis=1>(x, s); p = SequenceAt(q, s0);"
+        "m = SequenceInsert(q, p); y = ConcatFromSequence<axis=1>(m)"
+    ),
+    "Attention, causal": case(
+        "y = Attention<is_causal=1>(x, x, x); z = Softmax<axis=2>(y)", "float[B,2,T,4] x", "z", 23
+    ),
+    "Microsoft's Attention, causal": case(
+        f"{PACKED} z = {MS}Attention<num_heads=2, unidirectional=1>(x, w, bias); y = ReduceMax(z, one)", SEQUENCE
+    ),
     "size as a number": case("f = Cast<to=1>(t); r = Sqrt(f); y = Div(x, r)"),
     "shape as an output": case("y = Shape(x); count = Size(x)", outputs="y count"),
     "last row": case("m = Neg(s1); y = Gather<axis=1>(x, m)"),
@@ -181,8 +219,8 @@ MOVED = {
         for way in ["forward", "reverse", "bidirectional"]
     },
     "ScatterND": case(
-        "m = Neg(s1); r = Range(n, s0, m); i = Unsqueeze(r, one); v = Transpose(x); e = Add(t, one); s = Concat<axis=0>(e, b);"
-        "d = ConstantOfShape(s); y = ScatterND(d, i, v)"
+        "m = Neg(s1); r = Range(n, s0, m); i = Unsqueeze(r, one); v = Transpose(x); e = Add(t, one);"
+        "s = Concat<axis=0>(e, b); d = ConstantOfShape(s); y = ScatterND(d, i, v)"
     ),
     "ScatterElements": case(
         'y = ScatterElements<axis=1, reduction="add">(x, i, u)', "float[B,3] x, int64[B,U] i, float[B,U] u"
@@ -200,6 +238,13 @@ MOVED = {
 """They read the true sizes on the device in other ways."""
 
 FREE = {
+    **READ_IN_PLACE,
+    "sequence": case(
+        "q = SplitToSequence<axis=2, keepdims=0>(x); p = SequenceAt(q, s1); e = SequenceEmpty();"
+        "f = SequenceInsert(e, p); g = SequenceInsert(f, p, s0); y = ConcatFromSequence<axis=1, new_axis=1>(g)",
+        SEQUENCE,
+    ),
+    "DFT of each row": case("y = DFT(x)", "float[B,4,1] x"),
     "elementwise": case(f"a = Relu(x); c = Greater(a, x); w = Where(c, a, x); y = {MS}QuickGelu(w)"),
     "CumSum": case("y = CumSum(x, s1)"),
     "Conv without padding": conv("strides=[2]"),
@@ -237,7 +282,8 @@ FREE = {
     "quantized": case(f"{QUANTIZED} a = {MS}QLinearAdd(q, s, z, q, s, z, s, z); y = DequantizeLinear(a, s, z)"),
     "fused layers": case(
         f"{NORM} g = {MS}BiasGelu(x, shift); f = {MS}FastGelu(g); l = SimplifiedLayerNormalization(f, scale);"
-        f'k = {MS}SkipLayerNormalization(l, x, scale, shift); y, "", "", z = {MS}SkipSimplifiedLayerNormalization(k, x, scale)',
+        f"k = {MS}SkipLayerNormalization(l, x, scale, shift);"
+        f'y, "", "", z = {MS}SkipSimplifiedLayerNormalization(k, x, scale)',
         SEQUENCE,
         "y z",
     ),

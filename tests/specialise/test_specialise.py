@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 
 from headrace.errors import InputError, ModelError
-from headrace.models.onnx.specialise import SIZES, Specialised, Unsupported, find_guards, specialise
+from headrace.models.onnx.specialise import SIZES, Specialised, Unsupported, find_guards, specialise, study
 from tests.specialise.oracle import (
     REFUSALS,
     Bucket,
@@ -20,6 +20,7 @@ from tests.specialise.oracle import (
     parse,
     run,
     shapes_of,
+    size,
     sweep,
     weights,
 )
@@ -155,7 +156,8 @@ def test_what_depends_on_data_is_left_as_it_is():
         "body = l (int64 i, bool go, float[] v) => (bool again, float[] next) { again = Identity(go) next = Add(v, r) }"
     )
     model = case(
-        "r = Reshape(x, rest); found = NonZero(r); count = Shape(found); m = ReduceSum<keepdims=0>(x); f = Cast<to=1>(n);"
+        "r = Reshape(x, rest); found = NonZero(r); count = Shape(found); m = ReduceSum<keepdims=0>(x);"
+        "f = Cast<to=1>(n);"
         f"c = Less(m, f); z = If<{branches('p = Mul(r, f)', 'q = Neg(r)')}>(c); y = Loop<{loop}>(n, , z)",
         outputs="y count found",
     )
@@ -172,6 +174,40 @@ def test_an_unknown_operator_beside_the_padding_is_kept():
     assert "Strange" in operators(specialised)
     assert specialised.size_inputs == {SIZES: ((1,), np.int64)}
     assert specialised.fit({"x": (2, 5), "u": (3,)}).output_shapes == {"y": (2, 5), "z": None}
+
+
+def test_the_layers_of_a_cache_are_one_axis_and_share_their_indices():
+    def decoder(layers):
+        body = "".join(f"c{n} = Concat<axis=1>(past{n}, x); y{n} = Add(c{n}, m);" for n in range(layers))
+        for n in range(1, layers, 2):  # Some exporters slice the mask to each layer's length.
+            sliced = f"{size(f'e{n}', f'c{n}', 1)} m{n} = Slice(m, zero, e{n}, one); y{n} = Add(c{n}, m{n});"
+            body = body.replace(f"y{n} = Add(c{n}, m);", sliced)
+        inputs = ", ".join([ROWS, "float[B,M] m", *(f"float[B,P] past{n}" for n in range(layers))])
+        return case(body, inputs, " ".join(f"y{n}" for n in range(layers)))
+
+    def specialised(model):
+        shapes, sample = (named_shapes(model, {"B": 1, "T": 1, "P": p, "M": m}) for p, m in [(4, 6), (2, 3)])
+        assert len(study(ir.from_proto(model), sample).axes) == 4
+        bucket = Bucket(model, shapes, named_members(model, {"P", "M"}), {}, sample)
+        ranges = {"B": [1], "T": [1], "P": range(1, 5), "M": range(1, 7)}
+        assert sweep(model, bucket, open_session(model), ranges)[0] == [(1, 1, p, p + 1) for p in range(1, 5)]
+        return bucket.specialised
+
+    assert operators(specialised(decoder(4))).count("Less") == operators(specialised(decoder(1))).count("Less")
+
+
+def test_shapes_fold_through_group_query_attention():
+    model = case(
+        "e = Add(t, four); total = Cast<to=6>(e); y, keys, values = com.microsoft.GroupQueryAttention"
+        "<num_heads=2, kv_num_heads=1>(x, , , past, past, lengths, total); z = Shape(keys)",
+        "float[B,T,32] x, float[B,1,P,8] past, int32[B] lengths",
+        "y z",
+    )
+    feed = make_feed(model, {"x": (1, 1, 32), "past": (1, 1, 4, 8), "lengths": (1,)})
+    feed["lengths"][:] = 4
+    bucket = Bucket(model, shapes_of(feed), [])
+    assert bucket.specialised.output_shapes == {"y": (1, 1, 16), "z": (4,)}
+    assert_same(bucket.run(feed), run(open_session(model), feed))
 
 
 def test_outputs_may_be_inputs_constants_or_each_other():
@@ -209,6 +245,7 @@ def test_weights_are_shared_and_not_read_and_the_model_is_not_changed():
         {"members": [["x", 7]]},
         {"outputs": {"y": [1.5]}},
         {"inputs": None},
+        {"outputs": {"y": [0]}},
     ],
 )
 def test_damaged_json_is_refused(damage):
@@ -220,6 +257,12 @@ def test_damaged_json_is_refused(damage):
 def test_a_stored_program_cannot_grow_numbers_without_limit():
     specialised = padded_length(case("y = Relu(x)"), 8, 4).specialised
     data = specialised.to_json() | {"constants": [2], "steps": [["product", [n, n]] for n in range(1, 60)]}
+    assert Specialised.from_json(specialised.model, data).fit({"x": (2, 4)}) is None
+
+
+def test_a_stored_program_cannot_give_an_output_more_rows_than_it_has():
+    specialised = padded_length(case("y = Relu(x)"), 8, 4).specialised
+    data = specialised.to_json() | {"constants": [3], "steps": [], "conditions": [], "outputs": {"y": [1, 0]}}
     assert Specialised.from_json(specialised.model, data).fit({"x": (2, 4)}) is None
 
 

@@ -6,6 +6,7 @@ import pytest
 from headrace.models.onnx.specialise import study
 from headrace.shapes.axes import Axis
 from tests.specialise.oracle import assert_same, ints, make_feed, open_session, parse, run, size, weights
+from tests.specialise.rule_cases import MOVED, READ_IN_PLACE
 
 
 def shapes_with(model, number, chosen=None):
@@ -150,7 +151,8 @@ BLOCKED = {
     "RandomNormal 'r' is random": parse("r = RandomNormal<shape=[4]>(); y = Relu(x)", outputs="y r"),
     "DynamicQuantizeLinear 'y' quantises all rows by one range": parse("y, scale, zero = DynamicQuantizeLinear(x)"),
     "Range 'y' counts along it": parse(
-        f"{size('b', 'x', 0)} n = Squeeze(b); one = Constant<value_int=1>(); y = Range(one, n, one)"
+        f"{size('b', 'x', 0)} n = Squeeze(b); z = Constant<value_int=0>();"
+        "one = Constant<value_int=1>(); y = Range(z, n, one)"
     ),
     "If 'y' branches on a size": parse(f"{SIZES} c = Less(t, two); y = If<{BRANCHES.format('x')}>(c)", SEQUENCE),
     "Dropout 'y' is random": parse("y = Dropout(x, , training)", "float[B,4] x, bool training"),
@@ -178,10 +180,25 @@ def test_a_slice_over_the_whole_batch_is_no_obstacle():
     assert_first_group_pads(parse(f"{SIZES} {ints('zero', 0)} y = Slice(x, zero, b)", SEQUENCE))
 
 
+@pytest.mark.parametrize("name", READ_IN_PLACE)
+def test_a_gather_that_reads_each_row_in_its_place_is_no_obstacle(name):
+    assert axes(READ_IN_PLACE[name])[0] == Axis((("x", 0), ("u", 0)), (("y", 0),), None)
+    assert_first_group_pads(READ_IN_PLACE[name])
+
+
+def test_a_gather_that_moves_rows_is_one():
+    assert axes(MOVED["mask read across"])[0].obstacle is not None
+
+
 def test_a_size_that_may_have_been_broadcast_does_not_cancel():
     # With T = 1 and U = 2, each row of x becomes two rows of y.
     body = f"{SIZES} a = Add(x, m); s = Concat<axis=0>(rest, t, four); y = Reshape(a, s)"
     assert axes(parse(body, f"{SEQUENCE}, float[1,U,4] m"))[0].obstacle == "Reshape 'y' regroups its rows"
+
+
+def test_sizes_that_the_model_declares_equal_do_cancel():
+    body = f"{SIZES} a = Add(m, x); s = Concat<axis=0>(rest, t, four); y = Reshape(a, s)"
+    assert axes(parse(body, f"float[1,T,4] m, {SEQUENCE}"))[0] == Axis((("x", 0),), (("y", 0),), None)
 
 
 def test_an_initializer_that_the_request_overrides_is_not_a_constant():
@@ -222,6 +239,11 @@ def test_an_empty_cache_is_still_an_axis():
         ("float[B,4] a, float[B,4] b", "y = Relu(a)", ["a0 b0"]),
         ('float["?",4] a, float["?",4] b', "y = Relu(a)", ["a0", "b0"]),
         ("float[B,4] a, float[B,4] b", "y = Softmax<axis=0>(a)", ["a0", "b0"]),
+        (
+            "float[P] a, float[Q] b, float[T] c",
+            "p = Concat<axis=0>(a, c); q = Concat<axis=0>(b, c); y = Add(p, q)",
+            ["a0 b0", "c0"],
+        ),
         ("float[N,N] a", "y = Relu(a)", ["a0", "a1"]),
         ("float[N,4] a, float[N,4] b", "y = Gemm<transB=1>(a, b)", ["a0", "b0"]),
         ("float[1,1,P] a, float[1,1,Q] b", f"{weights('k', 1, 1, 1)} c = Conv(a, k); y = Add(c, b)", ["a2 b2"]),

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from headrace.models.onnx.specialise.graph import Array, Graph, Unsupported
+from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.sizes import Size, Sym, at_sample, factors
 from headrace.models.onnx.specialise.step import AS_NUMBER
+from headrace.models.onnx.specialise.tensors import Array, Unsupported, needed
 from headrace.models.onnx.specialise.trace import Member, Shape, Trace, label
 from headrace.shapes.axes import Axis
 
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-_PLACEHOLDER_NAMES = {"none", "null", "unk", "unknown", "dynamic"}
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,14 @@ def study(
 
 def _exits(trace: Trace) -> list[tuple[int, Member]]:
     """Each output axis that is an input axis, with that one's number."""
-    g, found = trace.g, []
-    for name, tensor in dict(zip((v.name or "" for v in trace.model.graph.outputs), trace.run(), strict=True)).items():
+    g, found, outputs = trace.g, [], trace.run()
+    live = needed(g.ops, outputs)[1]
+    for tensor, where in g.ranges.items():
+        g.where = where
+        g.depend(tensor.dims if tensor in live else (), "counts along it")
+    for name, tensor in dict(
+        zip((value.name or "" for value in trace.model.graph.outputs), outputs, strict=True)
+    ).items():
         g.where = f"output '{name}'"
         g.depend(tensor.carried(), AS_NUMBER)
         for axis, dim in enumerate(tensor.known_dims or ()):
@@ -84,12 +90,10 @@ def _first_of_each_group(g: Graph, reasons: dict[int, str]) -> dict[int, str]:
 
 def _tie_namesakes(trace: Trace) -> None:
     """Independent axes with one name, such as the batches of two towers, are one axis unless a tensor has both."""
-    g, declared = trace.g, {value.name: value.shape for value in trace.inputs}
+    g = trace.g
     blocked, namesakes = _first_of_each_group(g, g.obstacles), defaultdict(list)
-    for number, (name, axis) in enumerate(trace.members):
-        dim = None if (shape := declared[name]) is None else shape[axis]
-        title = dim.value or "" if isinstance(dim, ir.SymbolicDim) else ""
-        if any(map(str.isalpha, title)) and title.lower() not in _PLACEHOLDER_NAMES and g.root(number) not in blocked:
+    for number, title in enumerate(g.names):
+        if title is not None and g.root(number) not in blocked:
             namesakes[title, at_sample(g.sizes[number])].append(number)
     for numbers in namesakes.values():
         roots = {g.root(number) for number in numbers}

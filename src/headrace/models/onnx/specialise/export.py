@@ -1,13 +1,13 @@
 """Turns the part of a traced graph that its outputs need into a model of its own."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count
 
 import numpy as np
 import onnx_ir as ir
 
-from headrace.models.onnx.specialise.graph import INT64, Op, Tensor
 from headrace.models.onnx.specialise.sizes import Size
+from headrace.models.onnx.specialise.tensors import INT64, Op, Tensor, needed
 from headrace.models.onnx.specialise.trace import Trace
 
 SIZES = "headrace.sizes"
@@ -30,7 +30,7 @@ class Export:
             self._values[tensor] = _declared(value, tensor)
         inputs = list(self._values.values())
 
-        ops, self._live = _needed(trace.g.ops, outputs)
+        ops, self._live = needed(trace.g.ops, outputs)
         self.masks = sum(op.is_mask for op in ops)
         results = {value.name: value for value in inputs}
         copied: list[tuple[ir.Value, Tensor]] = []
@@ -55,7 +55,7 @@ class Export:
         graph = ir.Graph(
             inputs,
             [results[value.name] for value in source.graph.outputs],
-            nodes=self._nodes,
+            nodes=_pausing(self._nodes, pause),
             initializers=self._initializers,
             opset_imports=dict(source.opset_imports),
             name=source.graph.name or "main",
@@ -158,6 +158,12 @@ class Export:
         return ir.Graph(inputs_, outputs, nodes=nodes, initializers=initializers, name=graph.name)
 
 
+def _pausing(nodes: list[ir.Node], pause: Callable[[], None]) -> Iterator[ir.Node]:
+    for node in nodes:
+        pause()
+        yield node
+
+
 def _holding(value: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
     value.const_value, value.type, value.shape = tensor, ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     return value
@@ -167,12 +173,3 @@ def _declared(original: ir.Value, tensor: Tensor) -> ir.Value:
     if tensor.known_dims is None or not tensor.dtype:
         return ir.Value(name=original.name, type=original.type)
     return ir.Value(name=original.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape))
-
-
-def _needed(ops: list[Op], outputs: list[Tensor]) -> tuple[list[Op], dict[Tensor, None]]:
-    live, kept = dict.fromkeys(outputs), []
-    for op in reversed(ops):
-        if any(tensor in live for tensor in op.outputs):
-            kept.append(op)
-            live.update(dict.fromkeys([*filter(None, op.inputs), *op.captured.values()]))
-    return kept[::-1], live

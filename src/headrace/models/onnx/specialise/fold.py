@@ -3,25 +3,21 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from headrace.models.onnx.specialise import sizes
-from headrace.models.onnx.specialise.graph import BOOL, FLOAT, LARGEST_READ, Array, NoRule, Op, Tensor
-from headrace.models.onnx.specialise.sizes import Sym, apply, at_bucket, bounds
+from headrace.models.onnx.specialise.sizes import Sym, apply, bounds, is_integer
 from headrace.models.onnx.specialise.step import Step
+from headrace.models.onnx.specialise.tensors import BOOL, FLOAT, LARGEST_READ, Array, NoRule, Tensor
 
 _TYPES = ir.DataType
 _FLOATS = (FLOAT, _TYPES.DOUBLE)
 _FOLDED_TYPES = {*_FLOATS, BOOL, _TYPES.INT32, _TYPES.INT64}
 _EXACT_IN_FLOAT32 = 2**24
-
-
-def _is_whole(value: Any) -> bool:
-    return isinstance(at_bucket(value), int)
 
 
 def whole(value: Any) -> Any:
@@ -49,15 +45,15 @@ def _either(exact: Callable[..., Any], op: str) -> Callable[..., Any]:
     def evaluate(*values: Any) -> Any:
         if any(isinstance(value, Sym) for value in values):
             values = tuple(map(whole, values))
-        if all(map(_is_whole, values)):
+        if all(map(is_integer, values)):
             return exact(*values)
         return apply(op, *values, within=(0, 1)) if op in ("<", "==") else apply(op, *values)
 
     return evaluate
 
 
-def _rounding(op: str) -> Callable[[Any], Any]:
-    return lambda value: value if _is_whole(value) else apply(op, value)
+def _rounded(op: str, value: Any) -> Any:
+    return value if is_integer(value) else apply(op, value)
 
 
 _add, _subtract, _multiply = _either(operator.add, "+"), _either(operator.sub, "-"), _either(operator.mul, "*")
@@ -83,13 +79,15 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Abs": lambda a: _max(a, _multiply(a, -1)) if isinstance(a, Sym) else abs(a),
     "Min": lambda *values: reduce(_min, values),
     "Max": lambda *values: reduce(_max, values),
+    "Sum": lambda *values: reduce(_add, values),
+    "Sign": lambda a: _less(0, a) - _less(a, 0),
     "Where": sizes.select,
     "Sqrt": lambda a: apply("sqrt", a),
     "Reciprocal": lambda a: apply("/", 1.0, a),
     "Pow": lambda a, b: apply("pow", a, b),
-    "Floor": _rounding("floor"),
-    "Ceil": _rounding("ceil"),
-    "Round": _rounding("round"),
+    "Floor": partial(_rounded, "floor"),
+    "Ceil": partial(_rounded, "ceil"),
+    "Round": partial(_rounded, "round"),
 }
 _REDUCTIONS = {"ReduceProd": _multiply, "ReduceSum": _add, "ReduceMin": _min, "ReduceMax": _max}
 
@@ -98,9 +96,9 @@ def _convert(value: Any, dtype: ir.DataType) -> Any:
     if dtype == BOOL:
         return 1 - _equal(value, 0)
     if dtype not in _FLOATS:
-        return value if _is_whole(value) else apply("trunc", value)
-    if dtype == FLOAT and isinstance(value, Sym):
-        is_exact = _is_whole(value) and max(map(abs, bounds(value))) <= _EXACT_IN_FLOAT32
+        return value if is_integer(value) else apply("trunc", value)
+    if dtype == FLOAT:
+        is_exact = is_integer(value) and max(map(abs, bounds(value))) <= _EXACT_IN_FLOAT32
         return value if is_exact else apply("float32", value)
     return value
 
@@ -157,6 +155,14 @@ def _reduce(step: Step, x: Array) -> Array | None:
     return np.array([result] if step.attribute("keepdims", 1) else result, object)
 
 
+def _scatter(step: Step, x: Array) -> Array | None:
+    if step.attribute("reduction", "none") != "none":
+        return None
+    result, index = x.astype(object), np.array(step.constants(1), int).reshape(step[1].shape)
+    result[tuple(np.moveaxis(index, -1, 0))] = np.asarray(step[2].data).tolist()
+    return result
+
+
 def _split(step: Step, x: Array) -> list[Array]:
     axis, count = step.attribute("axis", 0), len(step.node.outputs)
     if not (lengths := step.constants(1, "split")):
@@ -172,6 +178,8 @@ _LAYOUT: dict[str, Callable[[Step, Array], Any]] = {
     "Unsqueeze": lambda step, x: np.expand_dims(x, tuple(step.constants(1, "axes"))),
     "Squeeze": lambda step, x: np.squeeze(x, tuple(step.constants(1, "axes")) or None),
     "Transpose": lambda step, x: np.transpose(x, step.attribute("perm")),
+    "Flatten": lambda step, x: x.reshape(math.prod(x.shape[: step.attribute("axis", 1)]), -1),
+    "ScatterND": _scatter,
     "Slice": _slice,
     "Reshape": _reshape,
     "Expand": _expand,
@@ -204,7 +212,7 @@ def fold(step: Step) -> list[Tensor] | None:
         return None  # its rule or the engine will deal with it
     if dtype in _FLOATS and any(result.carried() for result in results):
         # Only integers travel with a request, so the device repeats this step if it needs the result.
-        op = Op(node.op_type, step.inputs, list(node.attributes.values()), name=node.name)
+        op = step.as_op()
         for tensor, result in zip(step.g.add(op, [(dtype, each.dims) for each in results]), results, strict=True):
             tensor.data = result.data
         return op.outputs

@@ -1,23 +1,14 @@
-"""The graph that a trace writes, and what the trace has learned about its sizes.
-
-Each tensor is allocated at its dimensions' values at the bucket. Its real data lies in the corner, except along a
-merged dimension (see `sizes.merged`), and the rest may hold anything unless `fill` says otherwise.
-"""
+"""The graph that a trace writes, and what the trace has learned about its sizes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-from headrace.errors import HeadraceError
 from headrace.models.onnx.specialise.sizes import (
     Size,
     Sym,
-    at_bucket,
     at_most,
     at_sample,
     equal,
@@ -26,104 +17,25 @@ from headrace.models.onnx.specialise.sizes import (
     merged,
     product,
 )
-
-Dims = tuple[Size, ...]
-Array = NDArray[Any]
-INT64, FLOAT, BOOL = ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.BOOL
-
-LARGEST_READ = 128
-"""No weight with more elements than this is ever read."""
-
-
-class Unsupported(HeadraceError):
-    """A model that cannot be specialised as asked. The message names the operator."""
-
-
-class NoRule(Exception):
-    """A use of an operator that its rule does not cover."""
-
-
-class Rejected(NoRule):
-    """Sizes that the operator does not accept, or on which engines disagree."""
-
-
-@dataclass(eq=False, slots=True)
-class Tensor:
-    """A value of the new graph: an input, a weight, known `data`, or an output of `op`."""
-
-    dtype: ir.DataType
-    known_dims: Dims | None
-    op: "Op | None" = None
-    name: str | None = None
-    weight: ir.TensorProtocol | None = None
-    data: Array | None = None
-    """Its elements. An array of objects holds at least one expression."""
-    fill: tuple[Any, frozenset[int]] | None = None
-    """What it holds where one of these axes is in its padding and all other axes are not."""
-    span: tuple[Size, Size] | None = None
-    """Its least and greatest real element, when it counts along an axis."""
-    allocated: "Tensor | None" = None
-    """The constant that it is at the bucket's size, if its corner is right at every size."""
-    inferred: onnx.TypeProto | None = None
-    """What is known of its type when its dimensions are not."""
-
-    @property
-    def dims(self) -> Dims:
-        if self.known_dims is None:
-            raise NoRule("reads a tensor whose shape is not known")
-        return self.known_dims
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(map(at_bucket, self.dims))
-
-    @property
-    def rank(self) -> int:
-        return len(self.dims)
-
-    def read(self) -> Array | None:
-        if self.data is None and self.weight is not None and self.weight.size <= LARGEST_READ:
-            self.data = None if self.dtype == ir.DataType.STRING else self.weight.numpy()
-        return self.data
-
-    def carried(self) -> list[Sym]:
-        """The expressions among its elements."""
-        if self.data is None or self.data.dtype != object:
-            return []
-        return [item for item in self.data.flat if isinstance(item, Sym)]
-
-    def resized(self, axis: int, *dims: Size) -> Dims:
-        return (*self.dims[:axis], *dims, *self.dims[axis + 1 :])
-
-
-@dataclass(eq=False, slots=True)
-class Op:
-    """A node of the new graph."""
-
-    op_type: str
-    inputs: Sequence[Tensor | None]
-    attributes: Sequence[ir.Attr]
-    domain: str = ""
-    name: str | None = None
-    outputs: list[Tensor] = field(default_factory=list)
-    captured: Mapping[ir.Value, Tensor] = field(default_factory=dict)
-    """What its subgraphs read from the enclosing graph."""
-    is_mask: bool = False
+from headrace.models.onnx.specialise.tensors import BOOL, INT64, Op, Rejected, Tensor, Unsupported
 
 
 class Graph:
     """Collects nodes, the conditions under which they are right, and what each input axis takes part in."""
 
-    def __init__(self, opset: int, studying: bool) -> None:
-        self.opset, self.studying = opset, studying
+    def __init__(self, opsets: Mapping[str, int], studying: bool) -> None:
+        self.opsets, self.opset, self.studying = opsets, opsets.get("", 0), studying
+        self.ranges: dict[Tensor, str] = {}  # tensors that hold their own positions, with the node that made each
         self.ops: list[Op] = []
         self.where = ""  # the node that is being traced
         self.conditions: dict[Sym, None] = {}
         self.sizes: list[Size] = []  # of each input axis, by number
+        self.names: list[str | None] = []  # that the model declares for them, where it means something
         self.obstacles: dict[int, str] = {}
         self.no_rules: dict[int, str] = {}
         self.memo: dict[Any, Any] = {}
         self._ties: dict[int, int] = {}
+        self._sums: dict[Sym, Sym] = {}
         self._allocated: set[Sym] = set()
 
     def constant(self, values: Any, dtype: ir.DataType = INT64) -> Tensor:
@@ -157,8 +69,8 @@ class Graph:
                 raise Rejected("is empty at the bucket's size")
             self.require(at_most(1, dim))
             self.require(at_most(dim, dim.bucket))
-        elif any(factor.op != "input" for factor in factors(dim)[1]):
-            self.depend([dim], "changes its size")
+        else:
+            self.depend([factor for factor in factors(dim)[1] if factor.op != "input"], "changes its size")
         self._allocated.add(dim)
 
     def emit(
@@ -211,15 +123,25 @@ class Graph:
             return
         if at_sample(first) != at_sample(second):
             raise Rejected("does not accept these sizes")
-        if isinstance(first, Sym) and isinstance(second, Sym) and first.op == second.op == "input":
-            self.conditions[equal(first, second)] = None
-            if first.bucket == second.bucket:
-                self.tie(min(first.members), min(second.members))
+        constant, terms = linear(first - second)
+        if not constant and len(terms) == 2 and not sum(terms.values()) and all(term.op == "input" for term in terms):
+            one, other = terms  # as in past + length = other past + length
+            self.conditions[equal(one, other)] = None
+            if one.bucket == other.bucket:
+                self.tie(min(one.members), min(other.members))
             return
-        terms = list(linear(first - second)[1])
-        if self.studying and len(terms) == 1 and terms[0].op == "input":
+        if self.studying and len(terms) == 1 and all(term.op == "input" for term in terms):
             self.refuse(terms, "matches it with a fixed size")
         self.require(equal(first, second), "matches it with a computed size")
+        for size, other in ((first, second), (second, first)):
+            # Two sums that equal one input, as each layer's past + length equals the mask's length, equal each other.
+            if isinstance(size, Sym) and size.op == "input" and isinstance(other, Sym) and other.op == "sum":
+                self.equate(self._sums.setdefault(size, other), other)
+
+    def are_namesakes(self, members: Iterable[int]) -> bool:
+        """Whether the model declares that these input axes have one size."""
+        names = {self.names[member] for member in members}
+        return len(names) == 1 and None not in names
 
     def tie(self, first: int, second: int) -> None:
         low, high = sorted((self.root(first), self.root(second)))

@@ -5,10 +5,8 @@ from collections.abc import Iterator, Mapping
 import onnx
 import onnx_ir as ir
 
-from headrace.models.onnx.specialise.graph import Op, Tensor
 from headrace.models.onnx.specialise.step import Step
-
-_UNDEFINED = ir.DataType.UNDEFINED
+from headrace.models.onnx.specialise.tensors import Tensor
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
@@ -27,24 +25,29 @@ def values_read_inside(node: ir.Node) -> Iterator[ir.Value]:
             yield from values_read_inside(inner)
 
 
-def keep(step: Step, captured: Mapping[ir.Value, Tensor], opsets: Mapping[str, int], infers: bool) -> list[Tensor]:
-    node = step.node
-    op = Op(node.op_type, step.inputs, list(node.attributes.values()), node.domain, node.name, captured=captured)
-    types = infer(step, opsets) if infers and not any(True for _ in subgraphs(node)) else {}
-    results = step.g.add(op, [(_UNDEFINED, None)] * len(node.outputs))
-    for index, (tensor, value) in enumerate(zip(results, node.outputs, strict=True)):
-        tensor.name, tensor.inferred = value.name, types.get(f"out{index}")
-        if tensor.inferred is not None and tensor.inferred.HasField("tensor_type"):
-            found = tensor.inferred.tensor_type
-            tensor.dtype = ir.DataType(found.elem_type)
-            if found.HasField("shape") and all(d.HasField("dim_value") and d.dim_value >= 0 for d in found.shape.dim):
-                tensor.known_dims = tuple(dim.dim_value for dim in found.shape.dim)
+def keep(step: Step, captured: Mapping[ir.Value, Tensor], infers: bool) -> list[Tensor]:
+    node, op = step.node, step.as_op()
+    op.captured = captured
+    types = infer(step) if infers and not any(True for _ in subgraphs(node)) else {}
+    inferred = [types.get(f"out{index}") for index in range(len(node.outputs))]
+    results = step.g.add(op, map(static_type, inferred))
+    for tensor, value, found in zip(results, node.outputs, inferred, strict=True):
+        tensor.name, tensor.inferred = value.name, found
     return results
 
 
-def infer(step: Step, opsets: Mapping[str, int]) -> dict[str, onnx.TypeProto]:
+def static_type(found: onnx.TypeProto | None) -> tuple[ir.DataType, tuple[int, ...] | None]:
+    """The element type, and the shape if all of it is known."""
+    if found is None or not found.HasField("tensor_type"):
+        return ir.DataType.UNDEFINED, None
+    dims = found.tensor_type.shape.dim
+    is_known = found.tensor_type.HasField("shape") and all(d.HasField("dim_value") and d.dim_value >= 0 for d in dims)
+    return ir.DataType(found.tensor_type.elem_type), tuple(dim.dim_value for dim in dims) if is_known else None
+
+
+def infer(step: Step) -> dict[str, onnx.TypeProto]:
     """The types of the outputs, as `out0` and so on, at the inputs' allocated sizes."""
-    node, types, data = step.node, {}, {}
+    node, opsets, types, data = step.node, step.g.opsets, {}, {}
     for index in step.given():
         tensor, name = step[index], f"in{index}"
         if tensor.known_dims is not None:

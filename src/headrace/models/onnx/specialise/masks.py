@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from headrace.models.onnx.specialise.graph import BOOL, FLOAT, INT64, Graph, NoRule, Tensor
+from headrace.models.onnx.specialise.counting import broadcast_counts, regrouped_counts
+from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, parts, product
+from headrace.models.onnx.specialise.tensors import BOOL, FLOAT, INT64, NoRule, Tensor
 
 _TYPES = ir.DataType
 _SELECTABLE = {FLOAT, _TYPES.FLOAT16, _TYPES.DOUBLE, _TYPES.INT32, INT64, _TYPES.UINT8}
@@ -44,13 +46,13 @@ def view(g: Graph, x: Tensor, dims: Sequence[Size]) -> Tensor:
     if 0 in shape and not g.studying:
         raise NoRule("reshapes an empty tensor")
     result = g.emit("Reshape", [x, g.constant(shape)], dims)
-    result.span = x.span
+    result.counts = regrouped_counts(x, dims)
     return result
 
 
 def expand(g: Graph, x: Tensor, dims: Sequence[Size]) -> Tensor:
     result = g.emit("Expand", [x, g.constant([at_bucket(dim) for dim in dims])], dims)
-    result.span = x.span
+    result.counts = None if x.counts is None else broadcast_counts(x, len(dims))
     return result
 
 
@@ -87,7 +89,7 @@ def mask(g: Graph, x: Tensor, axes: Iterable[int] | None, value: Any) -> Tensor:
     if key not in g.memo:
         result = g.memo[key] = choose(g, is_real(g, x.dims, wanted - held), x, value)
         assert result.op is not None
-        result.known_dims, result.fill, result.span, result.op.is_mask = x.dims, (value, wanted | held), x.span, True
+        result.known_dims, result.fill, result.op.is_mask = x.dims, (value, wanted | held), True
     tensor: Tensor = g.memo[key]
     return tensor
 

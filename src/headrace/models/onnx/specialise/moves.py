@@ -5,9 +5,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from headrace.models.onnx.specialise.graph import FLOAT, INT64, Graph, Rejected, Tensor
+from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import is_real, padded_axes, positions, view
 from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, at_sample, input_size, parts, plain, product
+from headrace.models.onnx.specialise.tensors import FLOAT, INT64, Rejected, Tensor
 
 
 def take(g: Graph, x: Tensor, axis: int, index: Tensor, *dims: Size) -> Tensor:
@@ -118,8 +119,8 @@ def _agree(g: Graph, tensors: list[Tensor], places: list[tuple[int, int]], stret
     for number, axis in places:
         tensors[number] = conform(g, tensors[number], axis, common)
     inputs = [dim for dim in dims if isinstance(dim, Sym) and dim.op == "input"]
-    if g.studying and stretches and len(inputs) == len(dims):
+    members = frozenset().union(*(dim.members for dim in inputs))
+    if g.studying and stretches and len(inputs) == len(dims) and not g.are_namesakes(members):
         # In another request one of them may be 1, so a reshape must not take the result for either.
-        members = frozenset().union(*(dim.members for dim in inputs))
         return input_size(inputs[0].table, members, inputs[0].bucket, inputs[0].sample, int(inputs[0].high))
     return common

@@ -12,7 +12,7 @@ from typing import Any
 
 
 def _int64(value: int) -> int:
-    if abs(value) >> 64:
+    if abs(value) >> 63:
         raise OverflowError("a size is out of range")
     return value
 
@@ -61,6 +61,6 @@ class Program:
         try:
             for op, operands in self.steps:
                 values.append(OPERATIONS[op](*map(read, operands)))
-        except (ArithmeticError, ValueError):
+        except (ArithmeticError, ValueError, TypeError):
             return None
         return values if all(map(read, self.conditions)) else None

@@ -12,17 +12,20 @@ from typing import Any, TypeAlias
 from headrace.models.onnx.specialise.program import OPERATIONS
 
 Size: TypeAlias = "int | Sym"
+_FRACTIONAL = {"+", "-", "*", "/", "pow", "sqrt", "float32"}
+_CHOOSING = {"min", "max", "select"}
 _UNBOUNDED = (-math.inf, math.inf)
 
 
 class Sym:
     """A number that depends on the request. `==` compares expressions, not values."""
 
-    __slots__ = ("args", "bucket", "high", "id", "low", "members", "op", "sample", "table")
+    __slots__ = ("args", "bucket", "high", "id", "is_integer", "low", "members", "op", "sample", "table")
 
     def __init__(self, table: dict[Any, "Sym"], op: str, args: tuple[Any, ...], bounds: tuple[float, float]) -> None:
         self.table, self.op, self.args, self.id = table, op, args, len(table)
         self.low, self.high = bounds
+        self.is_integer = op not in _FRACTIONAL and (op not in _CHOOSING or all(map(is_integer, args)))
         self.bucket: Any = 0
         self.sample: Any = 0
         self.members: frozenset[int] = frozenset()  # the input axes that it depends on, by number
@@ -72,6 +75,10 @@ def at_bucket(size: Any) -> Any:
 
 def at_sample(size: Any) -> Any:
     return size.sample if isinstance(size, Sym) else size
+
+
+def is_integer(size: Any) -> bool:
+    return size.is_integer if isinstance(size, Sym) else isinstance(size, int)
 
 
 def bounds(size: Any) -> tuple[float, float]:
@@ -262,5 +269,5 @@ def select(condition: Size, chosen: Any, otherwise: Any) -> Any:
     if not isinstance(condition, Sym) or chosen == otherwise:
         return chosen if condition else otherwise
     ends = [*bounds(chosen), *bounds(otherwise)]
-    whole = all(isinstance(at_bucket(size), int) for size in (chosen, otherwise))
+    whole = is_integer(chosen) and is_integer(otherwise)
     return apply("select", condition, chosen, otherwise, within=(min(ends), max(ends)) if whole else _UNBOUNDED)

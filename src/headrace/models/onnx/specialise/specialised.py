@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from headrace.errors import InputError, ModelError
 from headrace.models.onnx.specialise.export import SIZES, Export
 from headrace.models.onnx.specialise.fold import whole
-from headrace.models.onnx.specialise.graph import Array
 from headrace.models.onnx.specialise.program import OPERATIONS, Program
 from headrace.models.onnx.specialise.sizes import Size, Sym
+from headrace.models.onnx.specialise.tensors import Array, Tensor, needed
 from headrace.models.onnx.specialise.trace import Member, Shape, Trace
 
 
@@ -38,7 +38,7 @@ class Specialised:
     _members: Sequence[Member]
     _program: Program
     _slots: Sequence[int]
-    _outputs: dict[str, Sequence[int] | None]
+    _outputs: Mapping[str, Sequence[int] | None]
     """Like `_slots`, places among the program's values."""
 
     @property
@@ -61,8 +61,19 @@ class Specialised:
         if (values := self._program.run(arguments)) is None:
             return None
         read = values.__getitem__
-        sizes = np.array([*map(read, self._slots)], np.int64) if self._slots else None
-        return Fit(sizes, {name: None if at is None else tuple(map(read, at)) for name, at in self._outputs.items()})
+        sizes = [*map(read, self._slots)]
+        shapes = {name: None if at is None else tuple(map(read, at)) for name, at in self._outputs.items()}
+        # The runtime copies by these numbers, and a stored program may be damaged.
+        limits = [
+            pair
+            for name, shape in shapes.items()
+            for pair in zip(shape or (), self.output_shapes[name] or (), strict=True)
+        ]
+        if not all(
+            isinstance(n, int) and 0 <= n <= most for n, most in [*limits, *((abs(n), 2**63 - 1) for n in sizes)]
+        ):
+            return None
+        return Fit(np.array(sizes, np.int64) if sizes else None, shapes)
 
     def to_json(self) -> dict[str, Any]:
         """Everything but the model, as lists, dictionaries, strings and numbers."""
@@ -71,7 +82,7 @@ class Specialised:
             "inputs": {name: list(shape) for name, shape in self._shapes.items()},
             "output_shapes": {name: None if s is None else list(s) for name, s in self.output_shapes.items()},
             "members": [list(member) for member in self._members],
-            "constants": [n if isinstance(n, int) else float(n).hex() for n in self._program.constants],
+            "constants": [int(n) if isinstance(n, int) else float(n).hex() for n in self._program.constants],
             "steps": [[op, list(operands)] for op, operands in self._program.steps],
             "conditions": list(self._program.conditions),
             "slots": list(self._slots),
@@ -89,15 +100,19 @@ class Specialised:
             for op, operands in steps:
                 OPERATIONS[op](*[1] * len(operands))  # which checks its name and the number of operands
             end = first + len(steps)
+            outputs = {name: None if at is None else _whole(at, end) for name, at in data["outputs"].items()}
+            full = {name: None if shape is None else _whole(shape) for name, shape in data["output_shapes"].items()}
+            if {name: len(at or ()) for name, at in outputs.items()} != {n: len(s or ()) for n, s in full.items()}:
+                raise ValueError("its two lists of outputs differ")
             return cls(
                 model,
-                {name: None if shape is None else _whole(shape) for name, shape in data["output_shapes"].items()},
+                full,
                 _whole([data["masks"]])[0],
                 shapes,
                 members,
                 Program(constants, steps, _whole(data["conditions"], end)),
                 _whole(data["slots"], end),
-                {name: None if at is None else _whole(at, end) for name, at in data["outputs"].items()},
+                outputs,
             )
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise ModelError(f"the stored sizes of a specialised model are damaged: {error!r}") from error
@@ -122,11 +137,19 @@ def specialise(
     Where sizes decide something, such as a branch or which side of an addition broadcasts, the result follows
     `sample`. Raises `Unsupported` if a padded axis cannot be masked. `model` is not changed.
     """
-    trace = Trace(model, False, pause)
     if unknown := [(name, axis) for name, axis in padded if not 0 <= axis < len(shapes.get(name, ()))]:
         raise InputError(f"cannot pad {unknown[0]}, which is not an axis of an input")
-    trace.declare(shapes, sample or shapes, set(padded), guards or {})
-    results = trace.run()
+
+    def traced(ties: Sequence[int]) -> tuple[Trace, list[Tensor]]:
+        trace = Trace(model, False, pause, ties)
+        trace.declare(shapes, sample or shapes, set(padded), guards or {})
+        return trace, trace.run()
+
+    trace, results = traced(())
+    read = {size for tensor in needed(trace.g.ops, results)[1] for size in tensor.carried()}
+    if len(set(map(trace.g.tied, read))) < len(read):
+        # Axes turned out to be equal after each had got masks of its own. Known from the start, they share them.
+        trace, results = traced([trace.g.root(number) for number in range(len(trace.members))])
     export = Export(trace, results, pause)
     outputs = {value.name or "": tensor for value, tensor in zip(model.graph.outputs, results, strict=True)}
     dims = [dim for tensor in results for dim in tensor.known_dims or ()]

@@ -5,9 +5,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from headrace.models.onnx.specialise.graph import Graph, NoRule, Op, Tensor
+from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.moves import compact
 from headrace.models.onnx.specialise.sizes import Size, Sym
+from headrace.models.onnx.specialise.tensors import NoRule, Op, Tensor
 
 AS_NUMBER = "uses its size as a number"
 
@@ -69,6 +70,10 @@ class Step:
         """These inputs are weights or parameters, which cannot be padded."""
         self.g.refuse([dim for index in self.given(*indices) for dim in self[index].dims], "has it in its parameters")
 
+    def as_op(self) -> Op:
+        node = self.node
+        return Op(node.op_type, list(self.inputs), list(node.attributes.values()), node.domain, node.name)
+
     def emit(
         self,
         *shapes: Sequence[Size],
@@ -80,9 +85,8 @@ class Step:
         if attributes:
             kept = [each for each in kept if each.name not in attributes]
             kept += ir.convenience.convert_attributes({k: v for k, v in attributes.items() if v is not None})
-        if self.g.studying:
-            self.g.depend([size for each in self.inputs if each for size in each.carried()], AS_NUMBER)
-        op = Op(self.node.op_type, list(self.inputs), kept, self.node.domain, self.node.name)
+        op = self.as_op()
+        op.attributes = kept
         types = [*dtypes, *[dtypes[-1] if dtypes else self[0].dtype] * len(shapes)]
         results = self.g.add(op, zip(types, shapes[: len(self.node.outputs)], strict=False))
         for tensor, value in zip(results, self.node.outputs, strict=False):

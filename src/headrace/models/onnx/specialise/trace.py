@@ -1,6 +1,6 @@
 """Walks the model once. Each node is folded, or rewritten by its rule, or kept as it is if no padding reaches it."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,18 +9,30 @@ from onnx_ir.passes.common import InlinePass
 
 from headrace.errors import InputError
 from headrace.models.onnx.specialise.fold import fold
-from headrace.models.onnx.specialise.graph import FLOAT, INT64, Array, Graph, NoRule, Rejected, Tensor, Unsupported
+from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.infer import keep, values_read_inside
 from headrace.models.onnx.specialise.moves import compact
 from headrace.models.onnx.specialise.rules import RULES
 from headrace.models.onnx.specialise.sizes import Size, Sym, input_size
-from headrace.models.onnx.specialise.step import Step
+from headrace.models.onnx.specialise.step import AS_NUMBER, Step
+from headrace.models.onnx.specialise.tensors import FLOAT, INT64, Array, NoRule, Rejected, Tensor, Unsupported
 
 Shape = tuple[int, ...]
 Member = tuple[str, int]
 
 _FIRST_OPSET = 7  # earlier ones broadcast by other rules
 _LARGEST_SIZE = 2**24  # what a study assumes of any axis
+_SIZING = {"ConstantOfShape", "Range"}
+_SIZED_BY_LATER_INPUTS = {
+    "CastLike",
+    "Expand",
+    "Reshape",
+    "Resize",
+    "Slice",
+    "Split",
+    "Tile",
+}  # Their rules judge these.
+_PLACEHOLDERS = {"none", "null", "unk", "unknown", "dynamic"}
 _LITERALS = {"value_int": INT64, "value_ints": INT64, "value_float": FLOAT, "value_floats": FLOAT}
 
 
@@ -40,9 +52,11 @@ def is_dynamic(value: ir.Value, axis: int) -> bool:
 class Trace:
     """One walk over a model, in which the sizes of `members` are expressions and all other sizes are numbers."""
 
-    def __init__(self, model: ir.Model, studying: bool, pause: Callable[[], None]) -> None:
+    def __init__(self, model: ir.Model, studying: bool, pause: Callable[[], None], ties: Sequence[int] = ()) -> None:
+        """`ties` gives for each member the first one that an earlier trace found it to equal."""
+        self._ties = ties
         self.model, self._pause = inlined(model), pause
-        self.g = Graph(self.model.opset_imports.get("", 0), studying)
+        self.g = Graph(self.model.opset_imports, studying)
         self.members: list[Member] = []
         self.inputs: dict[ir.Value, Tensor] = {}
         self.together: dict[tuple[Size, ...], str] = {}  # a study's note of the dimensions that share a tensor
@@ -90,14 +104,21 @@ class Trace:
             raise Unsupported(f"axis {axis} of input {name!r} is empty")
         number = frozenset([len(self.members)])
         self.members.append((name, axis))
+        dim = None if value.shape is None else value.shape[axis]
+        title = dim.value or "" if isinstance(dim, ir.SymbolicDim) else ""
+        self.g.names.append(title if any(map(str.isalpha, title)) and title.lower() not in _PLACEHOLDERS else None)
         self.g.sizes.append(input_size(self._table, number, bucket, sample, _LARGEST_SIZE if studying else bucket))
-        return self.g.sizes[-1]
+        if self._ties:
+            self.g.equate(self.g.sizes[self._ties[len(self.members) - 1]], self.g.sizes[-1])
+        return self.g.tied(self.g.sizes[-1])
 
     def run(self) -> list[Tensor]:
         """The outputs. Outside a study, their real data is in the corner."""
         outputs = self._walk(self.model.graph)
         for index, value in enumerate(self.model.graph.outputs):
             self.g.where = f"output '{value.name}'"
+            if outputs[index].items is not None:
+                self.g.refuse(outputs[index].expressions(), "is a sequence")
             if outputs[index].known_dims is not None and not self.g.studying:
                 outputs[index] = compact(self.g, outputs[index])
         return outputs
@@ -138,6 +159,8 @@ class Trace:
             try:
                 if op in RULES:
                     results = list(RULES[op](step))
+                    if g.studying and op not in _SIZING and results[0].data is None:
+                        self._note_numbers(op, inputs)
                     if not any(map(step.uses, range(len(results), len(node.outputs)))):
                         return results
                     problem = NoRule(f"has no mask rule for its output {len(results)}")
@@ -148,7 +171,12 @@ class Trace:
         step.inputs = inputs
         padded = _expressions([*filter(None, inputs), *captured.values()])
         g.refuse(padded, str(problem))
-        return keep(step, captured, self.model.opset_imports, not padded and not isinstance(problem, Rejected))
+        return keep(step, captured, not padded and not isinstance(problem, Rejected))
+
+    def _note_numbers(self, op: str, inputs: list[Tensor | None]) -> None:
+        for index, tensor in enumerate(inputs):
+            if tensor is not None and not (index and op in _SIZED_BY_LATER_INPUTS):
+                self.g.depend(tensor.carried(), AS_NUMBER)
 
     def _constant(self, node: ir.Node) -> Tensor | None:
         for name, attribute in node.attributes.items():
@@ -164,7 +192,7 @@ def _weight(tensor: ir.TensorProtocol, name: str | None) -> Tensor:
 
 
 def _expressions(tensors: Collection[Tensor]) -> list[Sym]:
-    return [size for each in tensors for size in (*(each.known_dims or ()), *each.carried()) if isinstance(size, Sym)]
+    return [size for tensor in tensors for size in tensor.expressions()]
 
 
 def _check(value: ir.Value, shape: Shape, sample: Shape) -> None:

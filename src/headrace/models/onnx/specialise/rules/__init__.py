@@ -2,6 +2,7 @@
 
 from headrace.models.onnx.specialise.rules import (
     attention,
+    batched,
     contractions,
     elementwise,
     indexing,
@@ -10,6 +11,7 @@ from headrace.models.onnx.specialise.rules import (
     reductions,
     reshapes,
     resize,
+    sequences,
     slices,
     sources,
     windows,
@@ -18,6 +20,7 @@ from headrace.models.onnx.specialise.step import Rule
 
 RULES: dict[str, Rule] = {
     **attention.RULES,
+    **batched.RULES,
     **contractions.RULES,
     **elementwise.RULES,
     **indexing.RULES,
@@ -26,6 +29,7 @@ RULES: dict[str, Rule] = {
     **reductions.RULES,
     **reshapes.RULES,
     **resize.RULES,
+    **sequences.RULES,
     **slices.RULES,
     **sources.RULES,
     **windows.RULES,

@@ -4,12 +4,12 @@ import math
 
 import onnx_ir as ir
 
-from headrace.models.onnx.specialise.graph import BOOL, NoRule, Tensor
 from headrace.models.onnx.specialise.masks import expand, mask
 from headrace.models.onnx.specialise.moves import align, compact
 from headrace.models.onnx.specialise.rules.indexing import checked
-from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, at_most
+from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, at_most, maximum
 from headrace.models.onnx.specialise.step import Rule, Step
+from headrace.models.onnx.specialise.tensors import BOOL, NoRule, Tensor
 
 _ATTENDS = "attends along it"
 
@@ -110,6 +110,19 @@ def _attention(step: Step) -> list[Tensor]:
     return step.emit([*step[0].dims[:-1], width])
 
 
+def _group_query_attention(step: Step) -> list[Tensor]:
+    """Only its shapes, so that those after it fold. It keeps lengths of its own, and writes its cache in place."""
+    step.g.refuse([size for index in step.given() for size in step[index].expressions()], "keeps its own lengths")
+    (batch, length, width), heads = step[0].dims, step.attribute("num_heads")
+    shared = step.attribute("kv_num_heads")
+    head = width // (heads if step.has(1) else heads + 2 * shared)
+    (total,) = step.sizes(6)
+    if not step.has(3) or step[3].dims[3] != head:
+        raise NoRule("has no cache, or a packed one")
+    cache = [batch, shared, maximum(step[3].dims[2], total), head]
+    return step.emit([batch, length, heads * head], cache, cache, dtypes=[step[0].dtype, step[3].dtype])
+
+
 def _within_table(step: Step, length: Size, rows: int) -> None:
     step.g.depend([length], "counts along it")
     step.g.require(at_most(length, rows))
@@ -161,6 +174,7 @@ RULES: dict[str, Rule] = {
     "RotaryEmbedding": _rotary,
     "com.microsoft.Attention": _packed_attention,
     "com.microsoft.EmbedLayerNormalization": _embed_layer_norm,
+    "com.microsoft.GroupQueryAttention": _group_query_attention,
     "com.microsoft.MultiHeadAttention": _multi_head_attention,
     "com.microsoft.RotaryEmbedding": _microsoft_rotary,
 }

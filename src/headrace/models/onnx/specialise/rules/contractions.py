@@ -6,12 +6,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from headrace.models.onnx.specialise.graph import FLOAT, Tensor
 from headrace.models.onnx.specialise.masks import mask, padded_axes, view
 from headrace.models.onnx.specialise.moves import align
 from headrace.models.onnx.specialise.rules.elementwise import share_range
 from headrace.models.onnx.specialise.sizes import Size
 from headrace.models.onnx.specialise.step import Rule, Step
+from headrace.models.onnx.specialise.tensors import FLOAT, Tensor
 
 _CONTRACTS = "contracts along it"
 _Labels = Sequence[Hashable]

@@ -4,16 +4,17 @@ from functools import partial
 
 import onnx_ir as ir
 
+from headrace.models.onnx.specialise.counting import combined_counts
 from headrace.models.onnx.specialise.fold import fold
-from headrace.models.onnx.specialise.graph import BOOL, FLOAT, NoRule, Tensor
 from headrace.models.onnx.specialise.masks import mask
 from headrace.models.onnx.specialise.moves import broadcast
 from headrace.models.onnx.specialise.step import Rule, Step
+from headrace.models.onnx.specialise.tensors import BOOL, FLOAT, NoRule, Tensor
 
 _KEEP_ZERO = """Abs Asin Asinh Atan Atanh Ceil Celu Elu Erf Floor Gelu HardSwish LeakyRelu Mish Neg Relu Round Selu
     Sign Sin Sinh Softsign Sqrt Swish Tan Tanh com.microsoft.Gelu com.microsoft.QuickGelu"""
 _UNARY = "Acos Acosh BitwiseNot Cos Cosh Exp HardSigmoid Log Not Reciprocal Shrink Sigmoid Softplus ThresholdedRelu"
-_BROADCASTING = """And BitShift BitwiseAnd BitwiseOr BitwiseXor Clip Max Mean Min Mul Or Pow PRelu Sum Xor
+_BROADCASTING = """And BitShift BitwiseAnd BitwiseOr BitwiseXor Clip Max Mean Min Or Pow PRelu Sum Xor
     com.microsoft.BiasGelu com.microsoft.FastGelu com.microsoft.BiasAdd"""
 _COMPARISONS = "Equal Greater GreaterOrEqual Less LessOrEqual IsInf IsNaN"
 
@@ -36,13 +37,11 @@ def _broadcasting(step: Step, dtype: ir.DataType | None = None, operands: tuple[
     return step.emit(dims, dtypes=[dtype or step[0].dtype])
 
 
-def _add(step: Step, sign: int) -> list[Tensor]:
+def _arithmetic(step: Step) -> list[Tensor]:
     (result,) = _broadcasting(step)
     if step[0].dims == step[1].dims and _zeros(step[0]) == _zeros(step[1]):
         result.fill = _zeros(step[0])
-    for counted, other in [(step[0], step[1]), (step[1], step[0])][: 2 if sign > 0 else 1]:
-        if counted.span is not None and (offset := other.read()) is not None and offset.size == 1:
-            result.span = counted.span[0] + sign * offset.item(), counted.span[1] + sign * offset.item()
+    result.counts = combined_counts(step.node.op_type, step[0], step[1])
     return [result]
 
 
@@ -61,7 +60,7 @@ def _cast(step: Step) -> list[Tensor]:
     (result,) = step.emit(x.dims, dtypes=[dtype])
     if dtype.name != "FLOAT8E8M0" and dtype != ir.DataType.STRING:
         result.fill = _zeros(x)
-    result.span = x.span if dtype in (ir.DataType.INT32, ir.DataType.INT64) else None
+    result.counts = x.counts if dtype in (ir.DataType.INT32, ir.DataType.INT64) else None
     return [result]
 
 
@@ -117,12 +116,12 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["DequantizeLinear", "com.microsoft.DequantizeLinear"], _dequantize),
     **dict.fromkeys(["com.microsoft.QLinearAdd", "com.microsoft.QLinearMul"], partial(_broadcasting, operands=(0, 3))),
     **dict.fromkeys(["com.microsoft.QLinearSigmoid", "com.microsoft.QLinearLeakyRelu"], _unary),
-    "Add": partial(_add, sign=1),
-    "Sub": partial(_add, sign=-1),
+    **dict.fromkeys(["Add", "Mul", "Sub"], _arithmetic),
     "Cast": _cast,
     "CastLike": _cast_like,
     "Dropout": _dropout,
     "DynamicQuantizeLinear": _dynamic_quantize,
+    "com.microsoft.QLinearWhere": lambda step: _broadcasting(step, step[1].dtype, (0, 1, 4)),
     "Identity": lambda step: [step[0]],
     "Where": lambda step: _broadcasting(step, step[1].dtype),
 }

@@ -3,18 +3,31 @@
 from collections.abc import Sequence
 
 import numpy as np
+import onnx_ir as ir
 
-from headrace.models.onnx.specialise.graph import INT64, Graph, Rejected, Tensor
-from headrace.models.onnx.specialise.masks import choose, is_real, mask, padded_axes
+from headrace.models.onnx.specialise.counting import broadcast_counts, span
+from headrace.models.onnx.specialise.graph import Graph
+from headrace.models.onnx.specialise.masks import choose, expand, is_real, mask, padded_axes
 from headrace.models.onnx.specialise.moves import align, compact, cut
-from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, at_most, less
+from headrace.models.onnx.specialise.rules.reshapes import reshape
+from headrace.models.onnx.specialise.sizes import (
+    Size,
+    Sym,
+    at_bucket,
+    at_most,
+    at_sample,
+    less,
+    plain,
+    product,
+    segments,
+)
 from headrace.models.onnx.specialise.step import AS_NUMBER, Rule, Step
+from headrace.models.onnx.specialise.tensors import INT64, Rejected, Tensor
 
 
 def checked(g: Graph, index: Tensor, dims: Sequence[Size], verb: str = "gathers along it") -> Tensor:
     """Indices that mean in the bucket what they did at the true size. Several `dims` go with the last axis."""
     g.depend(dims, verb)
-    g.depend(index.carried(), AS_NUMBER)
     if (data := index.read()) is not None:
         if not index.carried() and not padded_axes(dims):
             return index
@@ -25,10 +38,10 @@ def checked(g: Graph, index: Tensor, dims: Sequence[Size], verb: str = "gathers 
                 g.require(at_most(-dim, value))
             found.append([value + dim if g.decide(less(value, 0)) else value for value in column.tolist()])
         return g.constant(np.array(found, object).T.reshape(data.shape), index.dtype)
-    if index.span is not None and len(dims) == 1:
-        g.require(less(index.span[1], dims[0]))
-        g.require(at_most(-dims[0], index.span[0]))
-        if at_most(0, index.span[0]) == 1:
+    if (ends := span(index)) is not None and len(dims) == 1:
+        g.require(less(ends[1], dims[0]))
+        g.require(at_most(-dims[0], ends[0]))
+        if at_most(0, ends[0]) == 1:
             return mask(g, index, None, 0)
     index = mask(g, index, None, 0)
     if not padded_axes(dims):
@@ -41,11 +54,70 @@ def checked(g: Graph, index: Tensor, dims: Sequence[Size], verb: str = "gathers 
     return g.math("Where", is_valid, wide, beyond)
 
 
+def _in_place(g: Graph, x: Tensor, first: int, last: int, dims: Sequence[Size], counted: list[int]) -> Tensor:
+    """What a Gather gives that reads the axes from `first` to `last` in their own order, along `counted` of `dims`.
+
+    This is how transformers builds its attention masks, and it would otherwise tie each row to its position.
+    """
+    kept = [dim if axis in counted else 1 for axis, dim in enumerate(dims)]
+    x = reshape(g, x, [*map(plain, (*x.dims[:first], *kept, *x.dims[last:]))])
+    full = [dim if axis in counted else dims[axis] for axis, dim in enumerate(x.dims[first : first + len(dims)])]
+    return x if kept == list(dims) else expand(g, x, [*x.dims[:first], *full, *x.dims[first + len(dims) :]])
+
+
+def _all_equal(g: Graph, pairs: Sequence[tuple[Size, Size]]) -> bool:
+    """Require it, if it is so in the sample and pins no size."""
+    if any(type(a) is not type(b) or at_sample(a) != at_sample(b) for a, b in pairs):
+        return False
+    for first, second in pairs:
+        g.equate(first, second)
+    return True
+
+
 def _gather(step: Step) -> list[Tensor]:
-    axis = step.axis(0)
-    x, dims = step.compacted(0, axis), step[1].dims
-    step[1] = checked(step.g, step[1], [x.dims[axis]])
-    return step.emit(x.resized(axis, *dims))
+    g, axis, index = step.g, step.axis(0), step[1]
+    dim, counts = step[0].dims[axis], index.counts and broadcast_counts(index, index.rank)
+    if counts is not None and counts.first == 0 and isinstance(dim, Sym):
+        counted = [n for n, stride in enumerate(counts.steps) if stride != 0]
+        lengths = [index.dims[n] for n in counted]
+        pairs = [(counts.steps[n], product(lengths[place + 1 :])) for place, n in enumerate(counted)]
+        layouts = segments([dim]), segments(lengths)
+        if (
+            len(counted) > 1
+            and len(layouts[0]) == len(layouts[1])
+            and _all_equal(g, [*pairs, *zip(*layouts, strict=True)])
+        ):
+            return [_in_place(g, step[0], axis, axis + 1, index.dims, counted)]
+    if step[0].counts is not None and step[0].rank == 1 and (data := index.read()) is not None:
+        # An element of a Range, which models use as a size.
+        (first, (stride,)), rows = step[0].counts, checked(g, index, [dim]).data
+        assert rows is not None
+        return [g.constant(np.reshape([first + stride * n for n in rows.ravel().tolist()], data.shape), step[0].dtype)]
+    x = step.compacted(0, axis)
+    step[1] = checked(g, index, [x.dims[axis]])
+    return step.emit(x.resized(axis, *index.dims))
+
+
+def _gather_quantized(step: Step) -> list[Tensor]:
+    step.fixed(0, 2, 3)
+    axis, dims = step.axis(0, "gather_axis"), list(step[0].dims)
+    if step[0].dtype == ir.DataType.UINT8:  # Each byte of the last axis holds several values.
+        dims[-1] *= 8 // step.attribute("bits", 4)
+    step[1] = checked(step.g, step[1], [step[0].dims[axis]])
+    return step.emit([*dims[:axis], *step[1].dims, *dims[axis + 1 :]], dtypes=[step[2].dtype])
+
+
+def _counted_axes(index: Tensor) -> list[int] | None:
+    """For indices whose columns each count 0, 1, 2... along one axis, those axes."""
+    if index.op is None or index.op.op_type != "Concat" or len(index.op.inputs) != index.dims[-1]:
+        return None
+    found = []
+    for column in filter(None, index.op.inputs):
+        counts = column.counts and broadcast_counts(column, index.rank)
+        if counts is None or column.dims[-1] != 1 or counts.first != 0 or [n for n in counts.steps if n != 0] != [1]:
+            return None
+        found.append(counts.steps.index(1))
+    return found if len(found) > 1 and found == sorted(set(found)) else None
 
 
 def _by_element(step: Step, axis: int, verb: str) -> None:
@@ -69,6 +141,10 @@ def _gather_elements(step: Step) -> list[Tensor]:
 def _gather_nd(step: Step) -> list[Tensor]:
     g, batch = step.g, step.attribute("batch_dims", 0)
     g.refuse(step[1].dims[-1:], "has it in its parameters")
+    if not batch and (counted := _counted_axes(step[1])) is not None and padded_axes(step[0].dims[: len(counted)]):
+        pairs = [(plain(step[0].dims[n]), step[1].dims[axis]) for n, axis in enumerate(counted)]
+        if _all_equal(g, pairs):
+            return [_in_place(g, step[0], 0, len(counted), step[1].dims[:-1], counted)]
     labels = [[*range(batch), *[None] * (step[index].rank - batch)] for index in (0, 1)]
     (x, index), _ = align(g, [step[0], step[1]], labels)
     end = batch + index.shape[-1]
@@ -139,6 +215,7 @@ def _grid_sample(step: Step) -> list[Tensor]:
 
 RULES: dict[str, Rule] = {
     "Gather": _gather,
+    "com.microsoft.GatherBlockQuantized": _gather_quantized,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "GridSample": _grid_sample,

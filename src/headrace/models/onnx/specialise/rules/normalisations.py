@@ -6,10 +6,11 @@ from functools import partial
 
 import onnx_ir as ir
 
-from headrace.models.onnx.specialise.graph import FLOAT, Graph, NoRule, Tensor
+from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import mask, padded_axes, true_mean, view
 from headrace.models.onnx.specialise.moves import align, broadcast
 from headrace.models.onnx.specialise.step import Rule, Step
+from headrace.models.onnx.specialise.tensors import FLOAT, NoRule, Tensor
 
 _NORMALISES = "normalises along it"
 

@@ -6,11 +6,12 @@ steps are moved to the end, where the scan starts.
 
 import numpy as np
 
-from headrace.models.onnx.specialise.graph import Graph, NoRule, Tensor
+from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import expand, is_real, mask, positions, view
 from headrace.models.onnx.specialise.moves import align, cut, take
 from headrace.models.onnx.specialise.sizes import Sym
 from headrace.models.onnx.specialise.step import Rule, Step
+from headrace.models.onnx.specialise.tensors import NoRule, Tensor
 
 _SHUT = 1e4  # enough to saturate a gate, and within the range of fp16
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from headrace.models.onnx.specialise.graph import INT64, Tensor
 from headrace.models.onnx.specialise.masks import highest, lowest, mask, true_mean
 from headrace.models.onnx.specialise.sizes import Sym, at_bucket, at_most, plain
 from headrace.models.onnx.specialise.step import Rule, Step
+from headrace.models.onnx.specialise.tensors import INT64, Tensor
 
 _IDENTITIES: dict[str, Callable[[ir.DataType], Any]] = {
     **dict.fromkeys(["L1", "L2", "LogSum", "Mean", "Sum", "SumSquare"], lambda dtype: 0),

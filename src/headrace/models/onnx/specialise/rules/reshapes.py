@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 
-from headrace.models.onnx.specialise.graph import Graph, NoRule, Rejected, Tensor
+from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import positions, view
 from headrace.models.onnx.specialise.moves import allocated_position, conform, take
 from headrace.models.onnx.specialise.sizes import (
@@ -20,6 +20,7 @@ from headrace.models.onnx.specialise.sizes import (
     segments,
 )
 from headrace.models.onnx.specialise.step import Rule, Step
+from headrace.models.onnx.specialise.tensors import Counts, NoRule, Rejected, Tensor
 
 
 def reshape(g: Graph, x: Tensor, dims: Sequence[Size]) -> Tensor:
@@ -94,7 +95,8 @@ def _inferred(g: Graph, old: Sequence[Size], known: Sequence[Size]) -> Size:
         twins = [each for each in above if g.tied(each) == g.tied(factor)]
         twins += [each for each in above if (each.bucket, each.sample) == (factor.bucket, factor.sample)]
         if twins:
-            g.depend(above[: above.index(twins[0])], "regroups its rows")
+            if not g.are_namesakes(twins[0].members | factor.members):
+                g.depend(above[: above.index(twins[0])], "regroups its rows")
             g.equate(twins[0], factor)
             above.remove(twins[0])
             known = [*known, twins[0]]
@@ -122,8 +124,6 @@ def _reshaped(step: Step, dims: Sequence[Size]) -> list[Tensor]:
     x = step[0]
     if 0 in x.dims and not any(isinstance(dim, Sym) for dim in (*x.dims, *dims)):
         return step.emit(dims)
-    if x.carried():
-        step.g.depend(x.carried(), "uses its size as a number")
     return [reshape(step.g, x, dims)]
 
 
@@ -134,7 +134,8 @@ def _flatten(step: Step) -> list[Tensor]:
 
 def _carry(x: Tensor, result: Tensor, sources: Sequence[int | None]) -> list[Tensor]:
     """Pass on what is known of `x` to a result whose axes come from these of its own."""
-    result.span = x.span
+    if x.counts is not None:
+        result.counts = Counts(x.counts.first, tuple(0 if axis is None else x.counts.steps[axis] for axis in sources))
     if x.fill is not None and x.fill[1].issubset(sources):
         result.fill = x.fill[0], frozenset(map(sources.index, x.fill[1]))
     return [result]

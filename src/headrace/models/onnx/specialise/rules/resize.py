@@ -3,11 +3,12 @@
 from typing import Any
 
 from headrace.models.onnx.specialise.fold import scaled
-from headrace.models.onnx.specialise.graph import FLOAT, INT64, Graph, NoRule, Tensor
+from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import mask, positions, view
 from headrace.models.onnx.specialise.moves import clamp, compact
 from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, less, maximum, plain, quotient
 from headrace.models.onnx.specialise.step import Rule, Step
+from headrace.models.onnx.specialise.tensors import FLOAT, INT64, NoRule, Tensor
 
 _BY_SCALE = ("half_pixel", "pytorch_half_pixel", "asymmetric")
 _RESAMPLES = "resamples it"

@@ -3,11 +3,14 @@
 from itertools import accumulate
 from typing import Any
 
-from headrace.models.onnx.specialise.graph import Graph, NoRule, Rejected, Tensor
+import onnx_ir as ir
+
+from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import choose, mask, positions, view
 from headrace.models.onnx.specialise.moves import align, clamp, compact, cut, take
 from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, at_most, equal, less, maximum, minimum, plain
-from headrace.models.onnx.specialise.step import AS_NUMBER, Rule, Step
+from headrace.models.onnx.specialise.step import Rule, Step
+from headrace.models.onnx.specialise.tensors import NoRule, Op, Rejected, Tensor
 
 _TO_THE_END = 2**31 - 1
 
@@ -32,6 +35,16 @@ def _window(g: Graph, dim: Size, start: Size, end: Size, stride: int) -> tuple[S
     return start, (distance - 1) // abs(stride) + 1
 
 
+def _reaches_the_end(g: Graph, dim: Size, end: Size) -> bool:
+    """Exporters slice an axis to a size that they know to be its own, such as a mask to the length of the keys."""
+    if isinstance(dim, Sym) and isinstance(end, Sym) and (dim.bucket, dim.sample) == (end.bucket, end.sample):
+        is_chance = dim.op == end.op == "input" and not g.are_namesakes(dim.members | end.members)
+        if dim == end or ({dim.op, end.op} <= {"input", "sum"} and not is_chance):
+            g.equate(dim, end)
+            return True
+    return dim == end or (isinstance(end, int) and end >= _TO_THE_END)
+
+
 def _slice(step: Step) -> list[Tensor]:
     g, x = step.g, step[0]
     starts, ends = step.sizes(1, "starts"), step.sizes(2, "ends")
@@ -40,7 +53,7 @@ def _slice(step: Step) -> list[Tensor]:
     is_static = _is_static(*starts, *ends, *(dims[axis] for axis in axes))
     for axis, start, end, stride in zip(axes, starts, ends, strides, strict=True):
         dim = g.tied(plain(dims[axis]))
-        if start == 0 and stride == 1 and (g.tied(end) == dim or (isinstance(end, int) and end >= _TO_THE_END)):
+        if start == 0 and stride == 1 and _reaches_the_end(g, dim, g.tied(end)):
             continue
         g.depend([dim, start, end], "slices it")
         first, dims[axis] = _window(g, dim, g.tied(start), g.tied(end), stride)
@@ -49,43 +62,50 @@ def _slice(step: Step) -> list[Tensor]:
     return step.emit(dims) if is_static else [x]
 
 
+def split(g: Graph, x: Tensor, axis: int, lengths: list[Size]) -> list[Tensor]:
+    g.depend([x.dims[axis], *lengths], "slices it")
+    g.equate(x.dims[axis], sum(lengths))
+    return [cut(g, x, axis, at, n) for at, n in zip(accumulate(lengths, initial=0), lengths, strict=False)]
+
+
 def _split(step: Step) -> list[Tensor]:
     g, axis, count = step.g, step.axis(0), len(step.node.outputs)
     x = step.compacted(0, axis)
     dim, lengths = x.dims[axis], step.sizes(1, "split")
-    g.depend([dim, *lengths], "slices it")
-    if lengths:
-        g.equate(dim, sum(lengths))
-    else:
+    g.depend([dim], "slices it")
+    if not lengths:
         if step.attribute("num_outputs") is None:
             g.require(equal(dim % count, 0))
         each = (dim + (count - 1)) // count
         lengths = [*[each] * (count - 1), dim - each * (count - 1)]
         g.require(at_most(1, lengths[-1]))
-    if _is_static(dim, *lengths):
-        return step.emit(*(x.resized(axis, length) for length in lengths))
-    return [cut(g, x, axis, at, n) for at, n in zip(accumulate(lengths, initial=0), lengths, strict=False)]
+    if not _is_static(dim, *lengths):
+        return split(g, x, axis, lengths)
+    g.equate(dim, sum(lengths))
+    return step.emit(*(x.resized(axis, length) for length in lengths))
 
 
-def _concat(step: Step) -> list[Tensor]:
-    g, axis = step.g, step.axis(0)
-    labels = [None if each == axis else each for each in range(step[0].rank)]
-    pieces = [step.compacted(index, axis) for index in step.given()]
-    pieces, common = align(g, pieces, [labels] * len(pieces))
-    step.inputs = [piece for piece in pieces if piece.dims[axis] != 0] or [pieces[0]]
-    if len(step.inputs) == 1:
-        return [step[0]]
-    lengths = [piece.dims[axis] for piece in step.inputs if piece is not None]
+def concatenate(g: Graph, pieces: list[Tensor], axis: int, name: str | None = None) -> Tensor:
+    labels = [None if each == axis else each for each in range(pieces[0].rank)]
+    pieces, common = align(g, [compact(g, piece, [axis]) for piece in pieces], [labels] * len(pieces))
+    pieces = [piece for piece in pieces if piece.dims[axis] != 0] or pieces[:1]
+    if len(pieces) == 1:
+        return pieces[0]
+    lengths = [piece.dims[axis] for piece in pieces]
     g.depend(lengths, "concatenates along it")
-    total = sum(lengths)
-    (joined,) = step.emit([common.get(each, total) for each in range(len(labels))])
+    total, op = sum(lengths), Op("Concat", pieces, [ir.AttrInt64("axis", axis)], name=name)
+    (joined,) = g.add(op, [(pieces[0].dtype, [common.get(each, total) for each in range(len(labels))])])
     if _is_static(*lengths[:-1]):
-        return [joined]
+        return joined
     index = rows = positions(g, total)
     for end, length in zip(accumulate(lengths[:-1]), lengths, strict=False):
         if isinstance(length, Sym):  # Rows after this piece skip its padding.
             index = g.math("Where", g.math("Less", rows, end), index, g.math("Add", index, length.bucket - length))
-    return [take(g, joined, axis, index, total)]
+    return take(g, joined, axis, index, total)
+
+
+def _concat(step: Step) -> list[Tensor]:
+    return [concatenate(step.g, [step[index] for index in step.given()], step.axis(0), step.node.name)]
 
 
 def pad_axis(g: Graph, x: Tensor, axis: int, before: Size, after: Size, value: Any, mode: str = "constant") -> Tensor:
@@ -123,7 +143,6 @@ def _pad(step: Step) -> list[Tensor]:
     if step.has(2) and step[2].shape != (0,):
         known = step[2].read()
         value = step[2] if known is None or step[2].carried() else known.item()
-        g.depend(step[2].carried(), AS_NUMBER)
     dims, masked = list(x.dims), []
     for n, (axis, before, after) in enumerate(zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True)):
         if before == 0 and after == 0:

@@ -7,7 +7,6 @@ import numpy as np
 import onnx_ir as ir
 
 from headrace.models.onnx.specialise.fold import whole
-from headrace.models.onnx.specialise.graph import FLOAT, INT64, LARGEST_READ, NoRule, Tensor
 from headrace.models.onnx.specialise.masks import choose, expand, positions
 from headrace.models.onnx.specialise.moves import conform
 from headrace.models.onnx.specialise.sizes import (
@@ -16,12 +15,14 @@ from headrace.models.onnx.specialise.sizes import (
     at_bucket,
     at_most,
     at_sample,
+    is_integer,
     maximum,
     merged,
     plain,
     product,
 )
 from headrace.models.onnx.specialise.step import AS_NUMBER, Rule, Step
+from headrace.models.onnx.specialise.tensors import FLOAT, INT64, LARGEST_READ, Counts, NoRule, Tensor
 
 
 def _shape(step: Step) -> list[Tensor]:
@@ -46,20 +47,21 @@ def _constant_of_shape(step: Step) -> list[Tensor]:
 def _counted(step: Step, values: Any, dims: list[Size], dtype: ir.DataType) -> Tensor:
     """A constant at the bucket's size, whose corner is right at every size."""
     g = step.g
-    g.depend(dims, "counts along it")
     constant = g.constant(values, dtype)
     if not any(isinstance(dim, Sym) for dim in dims):
         return constant
     for dim in dims:
         if isinstance(dim, Sym):
             g.allocate(dim)
-    return Tensor(dtype, tuple(dims), allocated=constant)
+    result = Tensor(dtype, tuple(dims), allocated=constant)
+    g.ranges[result] = g.where
+    return result
 
 
 def _range(step: Step) -> list[Tensor]:
     g, dtype = step.g, step[0].dtype
     (start,), (limit,), (delta,) = (map(whole, each) for each in (step.sizes(0), step.sizes(1), step.constants(2)))
-    if all(isinstance(at_bucket(value), int) for value in (start, limit, delta)):
+    if all(map(is_integer, (start, limit, delta))):
         count = maximum(-((start - limit) // delta) if delta > 0 else -((limit - start) // -delta), 0)
     elif isinstance(start, Sym) or isinstance(limit, Sym):
         raise NoRule("counts along it in fractions")
@@ -74,8 +76,7 @@ def _range(step: Step) -> list[Tensor]:
     else:
         result = _counted(step, start + steps, [count], dtype)
     if not dtype.is_floating_point() and result.data is None:
-        last = start + (count - 1) * delta
-        result.span = (start, last) if delta > 0 else (last, start)
+        result.counts = Counts(start, (delta,))
     return [result]
 
 
@@ -110,7 +111,6 @@ def _trilu(step: Step) -> list[Tensor]:
     if not step.has(1) or not step[1].carried():
         return step.emit(x.dims)
     (diagonal,) = step.sizes(1)  # which a GPU's own operator would read on the host
-    g.depend([diagonal], AS_NUMBER)
     offsets = g.math("Sub", positions(g, x.dims[-1]), positions(g, x.dims[-2], 1))
     ends = (diagonal - 1, offsets) if step.attribute("upper", 1) else (offsets, diagonal + 1)
     result = choose(g, g.math("Less", *ends), x, 0)

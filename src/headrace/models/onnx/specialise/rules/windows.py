@@ -6,13 +6,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from headrace.models.onnx.specialise.graph import NoRule, Rejected, Tensor
 from headrace.models.onnx.specialise.masks import expand, lowest, mask, padded_axes
 from headrace.models.onnx.specialise.moves import conform
 from headrace.models.onnx.specialise.rules.contractions import zero_point
 from headrace.models.onnx.specialise.rules.slices import pad_axis
 from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, at_most, less, maximum, minimum
 from headrace.models.onnx.specialise.step import Rule, Step
+from headrace.models.onnx.specialise.tensors import NoRule, Rejected, Tensor
 
 
 @dataclass
