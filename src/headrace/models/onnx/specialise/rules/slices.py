@@ -37,7 +37,7 @@ def _window(g: Graph, dim: Size, start: Size, end: Size, stride: int) -> tuple[S
 
 def _reaches_the_end(g: Graph, dim: Size, end: Size) -> bool:
     """Exporters slice an axis to a size that they know to be its own, such as a mask to the length of the keys."""
-    if isinstance(dim, Sym) and isinstance(end, Sym) and (dim.bucket, dim.sample) == (end.bucket, end.sample):
+    if isinstance(dim, Sym) and isinstance(end, Sym) and dim.sample == end.sample:
         is_chance = dim.op == end.op == "input" and not g.are_namesakes(dim.members | end.members)
         if dim == end or ({dim.op, end.op} <= {"input", "sum"} and not is_chance):
             g.equate(dim, end)
