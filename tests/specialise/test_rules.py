@@ -4,7 +4,7 @@ import pytest
 
 from headrace.models.onnx.specialise import Unsupported, study
 from tests.specialise.oracle import REFUSALS, Bucket, make_feed, named_members, named_shapes, open_session, run, sweep
-from tests.specialise.rule_cases import FREE, MASKED, MOVED, case
+from tests.specialise.rule_cases import FREE, MASKED, MOVED, case, conv
 
 BUCKET = {"B": 3, "T": 6, "U": 5, "H": 4, "W": 6, "C": 5}
 SAMPLE = {"B": 2, "T": 4, "U": 3, "H": 2, "W": 4, "C": 3}
@@ -82,6 +82,11 @@ def test_a_mask_that_changes_nothing_is_left_out(body, masks):
     bucket, original, ranges = prepared(model := case(body))
     assert bucket.specialised.masks == masks
     assert not sweep(model, bucket, original, ranges)[1]
+
+
+@pytest.mark.parametrize(("op", "pads"), [("Conv", [0, 0]), ("Conv", [2, 0]), ("ConvTranspose", [0, 2])])
+def test_a_convolution_that_a_gpu_may_do_by_a_transform_never_sees_the_padding(op, pads):
+    assert prepared(conv(f"pads={pads}", op=op))[0].specialised.masks == 1
 
 
 @pytest.mark.parametrize(

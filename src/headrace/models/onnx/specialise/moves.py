@@ -23,7 +23,7 @@ def cut(g: Graph, x: Tensor, axis: int, start: Size, length: Size, step: int = 1
     if start == 0 and step == 1 and at_bucket(length) == x.shape[axis]:
         return view(g, x, x.resized(axis, length))
     if isinstance(start, int) and step > 0 and g.opset >= 10:
-        end = start + (at_bucket(length) - 1) * step + 1
+        end = start + max((at_bucket(length) - 1) * step + 1, 0)
         if end <= x.shape[axis]:
             parameters = [g.constant([value]) for value in (start, end, axis, step)]
             return g.emit("Slice", [x, *parameters], x.resized(axis, length))

@@ -166,7 +166,7 @@ class Trace:
                     problem = NoRule(f"has no mask rule for its output {len(results)}")
             except NoRule as error:
                 problem = error
-            except (ValueError, LookupError, ArithmeticError):  # ranks, axes or attributes that do not fit together
+            except (ValueError, LookupError, ArithmeticError, TypeError):  # ranks or attributes that do not fit
                 problem = Rejected("does not accept these shapes")
         step.inputs = inputs
         padded = _expressions([*filter(None, inputs), *captured.values()])

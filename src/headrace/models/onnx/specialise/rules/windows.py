@@ -1,4 +1,4 @@
-"""Convolutions and pools. They need a mask only where a window of a real output reaches past the last real row."""
+"""Convolutions and pools. They need a mask where a window of a real output reaches past the last real row."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -91,6 +91,12 @@ def _explicit(windows: list[_Window]) -> dict[str, Any]:
     return {"auto_pad": None, "ceil_mode": None, "pads": [*before, *after]}
 
 
+def _transformed_axes(windows: list[_Window]) -> list[int]:
+    """Without a stride, a GPU may convolve by Winograd's method or an FFT, which spread a NaN beyond its windows."""
+    is_transformed = all(each.stride == 1 for each in windows) and any(each.reach > 1 for each in windows)
+    return [each.axis for each in windows] if is_transformed else []
+
+
 def _channels(step: Step, expected: int) -> None:
     step.g.refuse(step[0].dims[1:2], "matches it with a fixed size")
     step.g.equate(step[0].dims[1], expected)
@@ -102,6 +108,8 @@ def _conv(step: Step, weights: int = 1, zero: int | None = None, dtype: ir.DataT
     filters, per_group, *kernel = step[weights].shape
     _channels(step, per_group * step.attribute("group", 1))
     windows = _windows(step, kernel, "convolves along it")
+    for axis in _transformed_axes(windows) if zero is None else ():
+        windows[axis - 2].overhangs = True
     step[0] = _prepared(step, step[0], windows, 0 if zero is None else zero_point(step, zero))
     dims = [step[0].dims[0], filters, *(each.outputs for each in windows)]
     if is_fused and step.has(3):  # which is added to the result
@@ -121,7 +129,7 @@ def _conv_transpose(step: Step) -> list[Tensor]:
     windows, mode = _declared(step, kernel, "convolves along it"), step.attribute("auto_pad", "NOTSET")
     if step.attribute("output_shape"):
         raise Rejected("has a fixed output shape")
-    dims, masked = [step[0].dims[0], per_group * step.attribute("group", 1)], []
+    dims, masked = [step[0].dims[0], per_group * step.attribute("group", 1)], _transformed_axes(windows)
     for each, extra in zip(windows, step.attribute("output_padding") or [0] * len(kernel), strict=True):
         overlap = each.reach + extra - each.stride
         if mode.startswith("SAME"):
