@@ -162,4 +162,7 @@ class Backend(Protocol):
     def instance(self, stream: Stream, rewritten: Any = None) -> Instance:
         """Of the model as it is, or of what its rewriter made."""
 
+    def trim(self) -> None:
+        """Give back the working memory that the shared instance is not using, if the engine can."""
+
     def close(self) -> None: ...

@@ -50,6 +50,11 @@ class Compiled:
         """What a request takes that grows with the bucket's size."""
         return self.device_seconds + (self.packing.size if self.packing else 0) / _COPY_BYTES_PER_SECOND
 
+    @property
+    def nbytes(self) -> int:
+        """What one of its programs shares with no other."""
+        return sum(program.nbytes for program in self.programs[:1])
+
     def pick(self, caller_stream: Stream | None) -> Program | None:
         """On the first lane if it is free, so that one caller stays on warm memory; else on the longest idle."""
         if not (programs := self.programs):

@@ -68,7 +68,7 @@ class Capture:
         with self._measuring():
             private = self._bind(block := self._pools.device.take(self._size, self._stream))
             self._compiled.launch_seconds = self._warm(private, block)
-            arena = lane.arena(self._size, self._pools.device)
+            arena = lane.arena(self._size, self._pools)
             launch = self._bind(arena.block)
         yield CAPTURE
         with self._measuring():

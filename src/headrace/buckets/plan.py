@@ -1,10 +1,12 @@
 """What is worked out once for each set of input shapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from headrace.buckets.bucket import Bucket, Compiled, Guards
 from headrace.buckets.padding import Mask, Split
 from headrace.runtime.placement import Placement
+from headrace.runtime.prepared import Prepared
+from headrace.runtime.request import Want
 from headrace.runtime.route import Route
 from headrace.shapes.specs import Shape
 
@@ -34,3 +36,4 @@ class Plan:
     split: Split | None = None
     exact: Placement | None = None
     """With no padding, for the instance that takes any shape."""
+    prepared: dict[Want, Prepared | None] = field(default_factory=dict)

@@ -33,6 +33,9 @@ _PRICE = 0.25
 """The share of a build's time that a bucket must have been able to save. It runs beside requests, so not all."""
 _LEAST_GAIN_SECONDS, _LEAST_GAIN_SHARE = 0.02, 0.01
 """For a bucket whose requests replay already, since each costs memory too. The share is of all recent replays."""
+_USUAL_BYTES = 100 << 20
+"""A bucket that takes more must save more, in proportion."""
+_RARE_SECONDS = 0.5
 Vet = Callable[[Build, Program, Compiled], None]
 """Raises if a new program must not serve."""
 log = logging.getLogger("headrace")
@@ -59,7 +62,7 @@ class Scheduler:
         self._eviction = Eviction(table, budget, self.any_shape)
         self.builds = self.pending = 0
         self.closed = self._warned = self._shrinking = False
-        self._build_seconds = 0.0
+        self._build_seconds = self._cold_at = 0.0
         self._refused: list[Key] = []
         self._deciding = threading.Lock()
         self.only_in_warmup = self._options.graphs == "warmup"
@@ -98,6 +101,12 @@ class Scheduler:
             self._shrinking = True
             self.add_job(self._evict(self._eviction.shrink))
 
+    def after_cold_run(self) -> None:
+        """Where cold runs have become rare, the engine need not keep the working memory of the largest."""
+        last, self._cold_at = self._cold_at, perf_counter()
+        if self._cold_at - last > _RARE_SECONDS and self._table.built and self.is_idle():
+            self.add_job(self._evict(self._backend.trim))
+
     def _evict(self, evict: Callable[[], None]) -> Steps:
         self._shrinking = False
         evict()
@@ -122,13 +131,14 @@ class Scheduler:
         gain, price = wanted.demand.gain, _PRICE * self._build_seconds
         if self._options.named:
             return True
-        if plan.compiled is None:
-            return gain >= price or not self._traits.replans or self._device.driver.is_host
+        if plan.compiled is None:  # once requests mostly replay, a rare shape is not worth its memory
+            is_cheap = not self._traits.replans and not (wanted.key.masked and self._table.built)
+            return gain >= price or is_cheap or self._device.driver.is_host
         if gain < max(price, _LEAST_GAIN_SECONDS):
             return False
         recent = sum(bucket.demand.uses * bucket.compiled.seconds for bucket in self._table.built if bucket.compiled)
         wanted.demand.delay = CROWDED
-        return gain >= _LEAST_GAIN_SHARE * recent
+        return gain >= _LEAST_GAIN_SHARE * recent * max(1, plan.compiled.nbytes / _USUAL_BYTES)
 
     def widen(self, bucket: Bucket, compiled: Compiled, values: list[Any]) -> None:
         """After a crowded moment. Short graphs leave most of a GPU idle; long ones only need their copies hidden."""
@@ -271,7 +281,8 @@ class Scheduler:
     def _refuse(self, bucket: Bucket, error: HeadraceError) -> None:
         """A few refusals with no success tell that the model is the cause, and not the shape."""
         table, key = self._table, bucket.key
-        bucket.refuse(str(error))
+        obstacle = None if key.masked or key.guards else self._traits.capture_obstacle
+        bucket.refuse(str(error) if obstacle in (None, str(error)) else f"{obstacle} ({error})")
         self._refused = [*self._refused[-16:], key]
         alike = [other for other in self._refused if other.masked == key.masked]
         graphs = [other.key for other in table.built if other.refusal is None]
@@ -285,6 +296,8 @@ class Scheduler:
     def _end_build(self, bucket: Bucket) -> None:
         self.notice_obstacle()
         bucket.end_build()
+        if bucket.key.masked and self.pending <= 1:
+            self._backend.trim()
         self._trim()
 
     def _trim(self) -> None:

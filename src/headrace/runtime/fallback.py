@@ -71,9 +71,18 @@ class Fallback:
         return self._cpu.runs
 
     def run(
-        self, feed: Mapping[str, Any], want: Want, nbytes: int, staged: Callable[[], Results], is_planned: bool
+        self,
+        feed: Mapping[str, Any],
+        want: Want,
+        nbytes: int,
+        staged: Callable[[], Results],
+        is_planned: bool,
+        explores: bool = True,
     ) -> Results:
-        """`staged` runs it on the device. If it `is_planned`, that is on an instance which sees no other shape."""
+        """`staged` runs it on the device. If it `is_planned`, that is on an instance which sees no other shape.
+
+        Other ways are tried only after a request that `explores`.
+        """
         own = self._planned if is_planned else self._staged
         way, is_counted = self._choose(own, nbytes)
         started = perf_counter()
@@ -90,7 +99,7 @@ class Fallback:
             way.note(nbytes, seconds)
         way.runs += 1
         way.tried_at = self._spent = self._spent + seconds
-        if not self._trial and not self._compiles:
+        if explores and not self._trial and not self._compiles:
             self._look_around(way, own, feed, want, nbytes)
         return results
 

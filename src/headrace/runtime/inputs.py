@@ -39,7 +39,7 @@ class Packing:
         layout = Layout(shapes, dtypes)
         self.places, self.size = layout.places, layout.size
         self._table, self.fills = layout.table(fills), fills
-        self._large = [index for index, place in enumerate(self.places) if place.nbytes >= _DIRECT_FROM]
+        self.large = [index for index, place in enumerate(self.places) if place.nbytes >= _DIRECT_FROM]
 
     def tensors(self, block: Memory, stream: Stream) -> list[Tensor]:
         return [Tensor(stream.device, block, place.shape, place.dtype, place.offset) for place in self.places]
@@ -57,9 +57,9 @@ class Packing:
         `on_device` indexes the tensors among the values. If the caller `blocks`, pinned arrays are read in place.
         """
         direct, stream = on_device, batch.stream
-        if blocks and self._large:
+        if blocks and self.large:
             pinned = [
-                i for i in self._large if (lease := pinned_lease(values[i])) and lease.pool.device is stream.device
+                i for i in self.large if (lease := pinned_lease(values[i])) and lease.pool.device is stream.device
             ]
             direct = [*on_device, *pinned]
         if not direct:

@@ -6,16 +6,22 @@ from collections.abc import Callable
 from functools import cached_property
 
 from headrace.device.batch import Batch
-from headrace.device.pool import Pool
+from headrace.device.pool import Pools
 from headrace.device.stream import Event, Stream
+
+_LARGEST_PINNED = 8 << 20
 
 
 class Arena:
     """The block that a lane's graphs read their inputs from and write their outputs to. It lives as long as they do."""
 
-    def __init__(self, pool: Pool, size: int) -> None:
-        self.block = pool.take(size)
-        self.nbytes = self.block.block.size
+    def __init__(self, pools: Pools, size: int) -> None:
+        self.block = pools.device.take(size)
+        self.size = self.block.block.size
+        is_small = self.size <= _LARGEST_PINNED and not pools.device.device.driver.is_host
+        self.pinned = pools.pinned.take(self.size) if is_small else None
+        """Its twin on the host, for prepared requests."""
+        self.nbytes = self.size * (1 + is_small)
 
 
 class Lane:
@@ -37,10 +43,10 @@ class Lane:
         stream: Stream = self.stream.device.stream()
         return stream
 
-    def arena(self, size: int, pool: Pool) -> Arena:
+    def arena(self, size: int, pools: Pools) -> Arena:
         """A graph cannot be moved, so a larger one gets a new arena. Doubling keeps the old ones small beside it."""
-        if (arena := self._arena()) is None or arena.nbytes < size:
-            arena = Arena(pool, size if arena is None else max(size, 2 * arena.nbytes))
+        if (arena := self._arena()) is None or arena.size < size:
+            arena = Arena(pools, size if arena is None else max(size, 2 * arena.size))
             self._arena = weakref.ref(arena)
         return arena
 

@@ -33,6 +33,7 @@ from headrace.runtime.outputs import OnDevice
 from headrace.runtime.pending import OnThread, Pending, settled
 from headrace.runtime.placement import Placement
 from headrace.runtime.plain import Plain
+from headrace.runtime.prepared import prepare
 from headrace.runtime.request import Request, Want, snapshot
 from headrace.runtime.route import Limits, Route
 from headrace.runtime.stopwatch import Stopwatch
@@ -103,6 +104,10 @@ class Router:
             if table.guards.seen or (plan := table.plans.get(key)) is None:
                 plan = self.plan_for(values, key)
             self.requests += 1
+            prepared = plan.prepared.get(want) if blocks and caller_stream is None else None
+            if prepared is not None and (pending := prepared.run(values)) is not None:
+                self.note(plan, _REPLAY, values)
+                return pending
             return self._run(plan, Request(values, want, (), caller_stream, blocks))
         on_device: Sequence[int]
         producers: list[Stream] = []
@@ -157,6 +162,10 @@ class Router:
         self.note(plan, route, request.values)
         if compiled.crowding >= CROWDED:
             self.scheduler.widen(plan.bucket, compiled, request.values)
+        if not (plan.prepared or plan.masks) and request.blocks and request.is_host_to_host:
+            for program in compiled.programs[:1]:
+                timings = plan.bucket.timings
+                plan.prepared[request.want] = prepare(program, plan.placement, request.want, self.pools, timings)
         return pending
 
     def _replan(self, plan: Plan, request: Request) -> Plan:
@@ -210,7 +219,9 @@ class Router:
             if self.fallback is not None and request.is_host_to_host and request.blocks:
                 is_planned = plan.compiled is not None
                 staged = lambda: self._run_eagerly(plan, request).finish()  # noqa: E731
-                pending = settled(self.fallback.run(self._feed(request), want, plan.nbytes, staged, is_planned))
+                explores = plan.wanted is None or not plan.wanted.key.masked  # or else a graph is on its way
+                results = self.fallback.run(self._feed(request), want, plan.nbytes, staged, is_planned, explores)
+                pending = settled(results)
             else:
                 pending = self._run_eagerly(plan, request)
         except EngineError as error:
@@ -220,6 +231,8 @@ class Router:
             self.scheduler.notice_obstacle()
         self.note(plan, route, values, perf_counter() - started)
         self.scheduler.keep_within_limit()
+        if route is Route.COLD:
+            self.scheduler.after_cold_run()
         return pending
 
     def _run_eagerly(self, plan: Plan, request: Request) -> OnDevice:

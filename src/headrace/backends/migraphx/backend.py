@@ -89,6 +89,9 @@ class MigraphxBackend:
         model = self._model if rewritten is None else self._model.rewritten(rewritten.model)
         return MigraphxInstance(partial(self._store.program, model), stream, self._pools.device, self._obstacle)
 
+    def trim(self) -> None:
+        """A program's working memory goes only with the program."""
+
     def close(self) -> None:
         self._closed = True
         self._rewriter.close()

@@ -7,11 +7,12 @@ quick to make and small.
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
@@ -212,12 +213,31 @@ class OrtBackend:
         elif obstacle is None:
             options.enable_mem_pattern = False  # it would allocate the working memory a second time
             options.intra_op_num_threads = 1  # nothing runs on the CPU, so it needs no thread pool
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         # Fixed shapes let the engine fuse what it could not before.
         level = _LEVELS.ORT_DISABLE_ALL if rewritten is None else _LEVELS.ORT_ENABLE_EXTENDED
         with our_errors():
             instance = self._open(optimised, model, stream, options, level, arena_extend_strategy="kSameAsRequested")
+        if rewritten is not None and not self._device.driver.is_host:  # it has no arithmetic on shapes left
+            obstacle = obstacle or instance.cpu_operator()
         instance.obstacle = obstacle or instance.obstacle
         return instance
+
+    def trim(self) -> None:
+        """The engine shrinks its arena only at the end of a run, so this starts one that stops before any kernel."""
+        if (driver := self._device.driver).is_host:
+            return
+        options = ort.RunOptions()
+        options.terminate, options.log_severity_level = True, 4
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{driver.index}")
+        feed = {
+            spec.name: np.zeros([dim if isinstance(dim, int) else 1 for dim in spec.dims or ()], spec.dtype)
+            for spec in self.traits.inputs
+            if spec.required
+        }
+        with no_capture, suppress(Exception):  # it reports that it was stopped
+            if (first := self._first) is not None:
+                first.session.run(None, feed, options)
 
     def close(self) -> None:
         self._cpu.close()

@@ -9,12 +9,14 @@ import numpy as np
 import onnxruntime as ort
 
 from headrace.backends.ort import anchor
+from headrace.backends.ort.settings import CPU
 from headrace.device.graph import DriverGraph, Graph
 from headrace.device.host import host_array
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.errors import EngineError, HeadraceError, OutOfMemoryError
 from headrace.models.onnx.load import DTYPES, ELEMENT_TYPES
+from headrace.models.onnx.screen import COPIES
 from headrace.shapes.specs import Array
 
 _RUNS_BETWEEN_WAITS = 64
@@ -91,6 +93,12 @@ class OrtInstance:
             outputs = _on_host(session.get_outputs(), session.get_output_memory_infos()) - {anchor.NAME}
             if names := self.host_inputs | outputs:
                 self.obstacle = f"the engine handles {min(names)!r} on the CPU"
+
+    def cpu_operator(self) -> str | None:
+        """Names one that the GPU lacks. The session must have recorded where it put each."""
+        parts = [part for part in self.session.get_provider_graph_assignment_info() if part.ep_name == CPU]
+        nodes = [node for part in parts for node in part.get_nodes() if node.op_type not in COPIES]
+        return f"the engine runs {nodes[0].op_type} on the CPU" if nodes else None
 
     def run(self, inputs: Mapping[str, Tensor | Array], outputs: Sequence[str]) -> list[Tensor]:
         device = self.stream.device

@@ -97,6 +97,9 @@ class TorchBackend:
     def instance(self, stream: Stream, rewritten: None = None) -> Instance:
         return TorchInstance(self._open_model(), stream, self._compiler)
 
+    def trim(self) -> None:
+        """The allocator is the program's too, and its cache is left alone."""
+
     def close(self) -> None:
         if (model := self._model) is not None:
             self._model = self._compiler = None
