@@ -176,8 +176,9 @@ def test_the_obstacle_names_the_node(obstacle):
     assert axes(BLOCKED[obstacle])[0].obstacle == obstacle
 
 
-def test_a_slice_over_the_whole_batch_is_no_obstacle():
-    assert_first_group_pads(parse(f"{SIZES} {ints('zero', 0)} y = Slice(x, zero, b)", SEQUENCE))
+@pytest.mark.parametrize("end", [size("end", "x", 0), ints("end", 10**9), ints("end", 2**63 - 1)])
+def test_a_slice_over_the_whole_batch_is_no_obstacle(end):
+    assert_first_group_pads(parse(f"{end} {ints('zero', 0)} y = Slice(x, zero, end)", SEQUENCE))
 
 
 @pytest.mark.parametrize("name", READ_IN_PLACE)

@@ -42,7 +42,7 @@ def _reaches_the_end(g: Graph, dim: Size, end: Size) -> bool:
         if dim == end or ({dim.op, end.op} <= {"input", "sum"} and not is_chance):
             g.equate(dim, end)
             return True
-    return dim == end or (isinstance(end, int) and end >= _TO_THE_END)
+    return at_most(dim, end) == 1 or (isinstance(end, int) and end >= _TO_THE_END)
 
 
 def _slice(step: Step) -> list[Tensor]:
