@@ -25,14 +25,12 @@ GRAPH = """<ir_version: 9, opset_import: ["" : 18]>
 soak (float[batch, length, 16] x) => (float[batch, length, 16] y, float[batch, 16] pooled) {
     mixed = MatMul(x, weights)  y = Softmax<axis = 1>(mixed)  pooled = ReduceMax<keepdims = 0>(mixed, one)
 }"""
-"""The batch may be padded, and the length may not."""
+"""Both axes are padded, and the length needs masks."""
 BATCHES = range(1, 33)
 LENGTHS = (1, 2, 3, 5, 8, 13, 21, 34, 55, 200)
-"""With the batch's ten sizes that is more buckets than a session keeps. The longest results are leased."""
+"""The longest results are leased."""
 PHASE = 5000
-"""Requests until the busy lengths change, so that buckets are retired and built again throughout."""
-STEADY = {"lanes": 2, "cache_dir": False}
-"""Left to itself a session adds lanes for many minutes, up to its memory limit, and that would hide a leak."""
+"""Requests until the busy lengths change, so that the lanes move from bucket to bucket."""
 SAMPLES = 200
 FLAT = 16  # MiB
 
@@ -82,7 +80,10 @@ def soak(machine: Machine, threads: int, requests: float = inf, seconds: float =
     result, quarters = Result("soak", f"{threads} threads on one session"), [[], [], [], []]
     # On the CPU, `graphs` makes requests take the same routes as on a GPU, and one thread keeps its instances small.
     on_cpu = {} if machine.gpu else {"graphs": True, "options": {"intra_op_num_threads": 1}}
-    with hr.Session(_model(), machine.device, **STEADY, **on_cpu) as session, ThreadPoolExecutor(threads) as pool:
+    with (
+        hr.Session(_model(), machine.device, cache_dir=False, **on_cpu) as session,
+        ThreadPoolExecutor(threads) as pool,
+    ):
         traffic, start = Traffic(session, machine.device, threads), perf_counter()
         callers = [pool.submit(traffic.serve, number) for number in range(threads)]
         try:

@@ -3,13 +3,21 @@ from pathlib import Path
 from tests.models import model
 
 SOFTMAX = model("(float[n, width] x) => (float[n, width] y) { y = Softmax(x) }")
+THREE_AXES = model(
+    """(float[n, w] x, float[1, t, 1, 1] z) => (float[n, w] y, float[1, t, 1, 1] scanned) {
+        y = Softmax(x)  scanned = LRN<size = 3>(z)
+    }"""
+)
 
 
 def test_it_says_which_axes_are_padded_and_why_not(headrace, device_name):
-    Path("m.onnx").write_bytes(SOFTMAX)
+    Path("m.onnx").write_bytes(THREE_AXES)
     text = headrace.text("explain", "m.onnx", "--device", device_name)
-    assert "'n' is padded" in text
-    assert "Axis 'width' can be padded only if --bucket names it: Softmax" in text
+    assert (
+        "Axis 'w' can be padded with masks, which it needs because Softmax" in text
+        and "Axis 'n' has independent rows" in text
+    )
+    assert "Axis 't' cannot be padded without changing results: LRN" in text
     assert "replay" in text
     assert ("the CPU's times" in text) == (device_name == "cpu")
 
@@ -17,7 +25,7 @@ def test_it_says_which_axes_are_padded_and_why_not(headrace, device_name):
 def test_a_named_axis_is_put_to_the_test(headrace):
     Path("m.onnx").write_bytes(SOFTMAX)
     command = ("explain", "m.onnx", "--device", "cpu", "--bucket", "width=100")
-    assert "'width' is not padded" in headrace.json(*command)["explain"]
+    assert "'width' is padded to 100: masks" in headrace.json(*command)["explain"]
     assert headrace.json(*command, "--lossy")["stats"]["padded"] > 0
 
 

@@ -94,4 +94,4 @@ def test_silero_vad_hears_the_same(target):
     assert speech and heard == speech
     assert ("CUDAExecutionProvider" in model.session.get_providers()) == on_gpu
     assert (counts("requests"), counts("passed_on"), counts("plain_runs")) == ([2 * expected.size], [0], [0])
-    assert counts("eager_runs")[0] + counts("cold_runs")[0] == 2 * expected.size
+    assert counts("replays")[0] > 0 and counts("replays")[0] + counts("cold_runs")[0] == 2 * expected.size

@@ -61,8 +61,7 @@ def _run_programs(device, monkeypatch, count):
 
     monkeypatch.setattr(migraphx, "Binding", bind)
     device.driver.execute = lambda work, stream: work()  # as on a GPU
-    store = SimpleNamespace(program=lambda shapes: _Program(device.driver))
-    instance = migraphx.MigraphxInstance(store, device.stream(), device.own.device)
+    instance = migraphx.MigraphxInstance(lambda shapes: _Program(device.driver), device.stream(), device.own.device)
     results = [instance.run({"x": device.empty(size)}, ["y"])[0] for size in range(count)]
     instance.close()
     expect([read(y, instance.stream) == 1 for y in results])

@@ -44,6 +44,12 @@ def a_lane_serves_one_stream_after_another(device):
         expect([y.numpy() == n + 1 for n, y in enumerate(results, 1)])
 
 
+def a_prepared_request_is_read_after_its_download(device, monkeypatch):
+    monkeypatch.setattr("headrace.runtime.prepared.watch", SimpleNamespace(observers=()))  # or it steps aside
+    with _warm(device) as session:
+        expect([session.run(filled(n))["y"] == n + 1 for n in range(8)])
+
+
 def a_request_follows_the_writer_of_its_input(device):
     with open_session(add_one(), device, graphs=False) as session:
         expect(session.run({"x": device.upload(ONES)})["y"] == 2)

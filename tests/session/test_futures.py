@@ -190,3 +190,15 @@ def test_lanes_are_added_for_concurrency_and_not_for_one_caller(device):
         results = list(session.map(filled(n) for n in range(30)))
         session.warmup()
         assert session.stats()["lanes"] > 1 and [value(r) for r in results] == list(range(1, 31))
+
+
+def test_crowded_buckets_get_further_lanes_within_a_bound(monkeypatch):
+    monkeypatch.setattr("headrace.buckets.eviction.MOST_EXTRA_PROGRAMS", 2)
+    with open_session(add_one(), open_device("late"), buckets=None) as session:
+        session.warmup(*(filled(0, rows) for rows in range(1, 6)))
+        for rows, count in [(1, 20), (2, 20), (3, 20), (4, 20), (5, 200)]:
+            for _ in range(count // 20):
+                assert [value(r) for r in session.map(filled(n, rows) for n in range(20))] == list(range(1, 21))
+                session.warmup()
+        widths = [len(bucket.programs) for bucket in session.router.table.built]
+        assert sum(widths) == 5 + 2 and widths[-1] > 1

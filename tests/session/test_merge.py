@@ -200,7 +200,7 @@ def test_rows_may_lie_on_any_axis_and_a_broadcast_row_goes_alone():
     ("body", "reason"),
     [
         ("y = Softmax<axis = 0>(x)", "Softmax"),
-        ("q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)", "quantized"),
+        ("q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)", "all rows by one range"),
         ("r = RandomUniformLike(x) z = Sub(r, r) y = Add(x, z)", "random"),
     ],
 )

@@ -70,12 +70,22 @@ def test_a_masked_sequence_is_padded_when_it_is_named(device):
         assert (session.stats()["replays"], session.stats()["padded"]) == (4, 3), session.explain()
 
 
-def test_the_width_of_a_text_line_is_not_padded_even_when_named(device, caplog):
-    path, draw = load("PP-OCRv6_rec_small")
-    with open_session(path, device, buckets={"x:3": [128]}) as session:
-        session.warmup(draw(1, 0))
-        assert_same(session.run(draw(1, 1)), plain(path, device)(draw(1, 1)), TOLERANCE)
-        assert session.stats()["padded"] == 0 and "'x:3' is not padded" in caplog.text
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("PP-OCRv6_rec_small", [(48, 70), (48, 91), (48, 83), (48, 40)]),
+        ("PP-OCRv6_det_small", [(64, 64), (160, 160), (96, 128), (160, 32)]),
+    ],
+)
+def test_text_lines_and_pages_of_new_sizes_replay(device, name, sizes):
+    path, _ = load(name)
+    feeds = [{"x": np.random.default_rng(size).random((1, 3, *size), np.float32)} for size in sizes]
+    with open_session(path, device) as session:
+        session.run(feeds[0])
+        session.warmup(feeds[1])
+        for feed in feeds[2:]:
+            assert_same(session.run(feed), plain(path)(feed), TOLERANCE)
+        assert (session.stats()["replays"], session.stats()["builds"]) == (2, 1), session.explain()
 
 
 @pytest.mark.parametrize("to", ["host", "device"])
@@ -85,9 +95,11 @@ def test_silero_keeps_its_state_across_batches_and_rates(device, to):
         expected = plain(path, device)
         for batch, rate in [(1, 16000), (2, 8000), (4, 16000), (2, 16000), (1, 8000), (4, 8000), (1, 16000)]:
             ours = theirs = np.zeros((2, batch, 128), np.float32)
-            for _ in range(4):
+            for step in range(4):
                 feed = {"input": rng.random((batch, rate * 36 // 1000), np.float32) - 0.5, "sr": np.array(rate)}
+                if step == 1:
+                    session.warmup(feed | {"state": theirs})
                 result, wanted = session.run(feed | {"state": ours}, to=to), expected(feed | {"state": theirs})
                 assert_same(result, wanted, TOLERANCE)
                 ours, theirs = result["stateN"], wanted["stateN"]
-        assert session.stats()["padded"] == 0 and "decides at run time" in session.explain()
+        assert session.stats()["replays"] >= 21 and "Each value of 'sr'" in session.explain()

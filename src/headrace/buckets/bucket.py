@@ -125,6 +125,13 @@ class Bucket:
         compiled.programs, compiled.crowding = (*compiled.programs, program), 0
         self.compiled, self.reason, self.demand.gain = compiled, None, 0
 
+    def narrow(self) -> Program:
+        """Returns the last of its several programs, for the caller to close."""
+        assert self.compiled is not None
+        *kept, last = self.compiled.programs
+        self.compiled.programs = tuple(kept)
+        return last
+
     def refuse(self, reason: str) -> None:
         self.refusal = reason
 

@@ -54,7 +54,9 @@ class Capture:
         self._eager, self._names, self._compiled, self._packing = eager, names, compiled, compiled.packing
         self._pools, self._measuring, self._stream = pools, measuring, eager.lane.stream
         places = compiled.outputs.values()
-        self._outputs = Packing([p.shape for p in places], [p.dtype for p in places], [Fill()] * len(places))
+        self._outputs = Packing(
+            [p.shape for p in places], [p.dtype for p in places], [Fill()] * len(places), self._packing.threads
+        )
         self._start = -(-self._packing.size // ALIGNMENT) * ALIGNMENT
         """Where the outputs begin in a block, after the inputs."""
         self._size = self._start + self._outputs.size
@@ -65,6 +67,7 @@ class Capture:
         """`expected` is the request's eager result. If the engine `compiles`, the graph has other kernels than that."""
         self._request, self._placement, self._expected = request, placement, expected
         self._slack = OTHER_KERNELS if compiles else 1
+        self._eager.lane.last = None  # closing it must wait for the runs below too
         with self._measuring():
             private = self._bind(block := self._pools.device.take(self._size, self._stream))
             self._compiled.launch_seconds = self._warm(private, block)
@@ -77,7 +80,6 @@ class Capture:
         outputs = arena.block.address + self._start
         program = GraphProgram(lane, self._instance, self._eager.working_memory, arena, launch, outputs)
         try:
-            self._eager.instance = None
             yield None
             with self._measuring():
                 self._check(program)
@@ -86,8 +88,10 @@ class Capture:
             if maps:
                 yield from self._map(program)
         except BaseException:
+            self._eager.close()
             program.close()
             raise
+        self._eager.instance = None
         return program
 
     @property

@@ -9,6 +9,8 @@ from headrace.runtime.program import Program
 from headrace.shapes.specs import format_bytes
 
 MOST_BUCKETS = 64
+MOST_EXTRA_PROGRAMS = 16
+"""Beyond each bucket's first, unless `lanes` asks for more. Each takes as much memory as a bucket."""
 
 
 def held_by(programs: Iterable[Program]) -> int:
@@ -36,6 +38,22 @@ class Eviction:
         full = f"at most {MOST_BUCKETS} buckets are kept, and it is not yet twice as busy as the least used"
         bucket.put_off(full if len(built) >= MOST_BUCKETS else self._no_room(size), 4)
         return False
+
+    def admits_another_lane(self, bucket: Bucket) -> bool:
+        donor = self._donor()
+        return donor is None or _uses(bucket) >= 2 * _uses(donor) + 8
+
+    def narrow(self) -> None:
+        """Make room for one more extra program."""
+        if (donor := self._donor()) is not None:
+            donor.narrow().close()
+            self.recount()
+
+    def _donor(self) -> Bucket | None:
+        """The bucket that must give up a program for another to get one."""
+        wide = [bucket for bucket in self._table.built if len(bucket.programs) > 1]
+        is_full = sum(len(bucket.programs) - 1 for bucket in wide) >= MOST_EXTRA_PROGRAMS
+        return min(wide, key=_uses) if is_full and self._table.declared.options.lanes is None else None
 
     def usual_bytes(self) -> int:
         """What one more program is likely to take."""

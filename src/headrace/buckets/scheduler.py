@@ -27,6 +27,7 @@ from headrace.shapes.specs import Array
 CROWDED = 8
 """Requests that found every lane busy, before one is added."""
 _MOST_PENDING = 4
+_MOST_LANES = 8
 _TRIES = 3
 _SHORT_SECONDS = 1e-3
 _PRICE = 0.25
@@ -143,12 +144,16 @@ class Scheduler:
     def widen(self, bucket: Bucket, compiled: Compiled, values: list[Any]) -> None:
         """After a crowded moment. Short graphs leave most of a GPU idle; long ones only need their copies hidden."""
         compiled.crowding = 0
-        most = 4 if not compiled.device_seconds else 8 if compiled.device_seconds < _SHORT_SECONDS else 3
+        most = 4 if not compiled.device_seconds else _MOST_LANES if compiled.device_seconds < _SHORT_SECONDS else 3
         if bucket is self.any_shape and (self._table.by_shape or self._traits.may_keep_state):
             return
-        if 0 < len(compiled.programs) < (self._options.lanes or most) and self.is_idle():
+        if (count := len(compiled.programs)) and self.is_idle():
+            uses = sum(other.demand.uses for other in self._table.built)
+            share = bucket.demand.uses / uses if uses and bucket is not self.any_shape else 1
+            is_wanted = count < (self._options.lanes or min(most, max(2, 2 * most * share)))
             bucket.demand.delay -= CROWDED
-            if bucket.demand.delay <= 0 and compiled.programs[-1].nbytes <= self._budget.room_for_programs():
+            fits = compiled.nbytes <= self._budget.room_for_programs() and self._eviction.admits_another_lane(bucket)
+            if is_wanted and fits and bucket.demand.delay <= 0:
                 self.promote(bucket, values)
 
     def _claim(self, bucket: Bucket) -> bool:
@@ -245,7 +250,9 @@ class Scheduler:
         if not captures and (self._traits.opaque or not (bucket is self.any_shape or table.by_shape)):
             return False
         verifies = is_new and (compiled.rewritten is not None or not self.builds)
-        lane = self._lane(len(bucket.programs)) if captures else None
+        if not is_new:
+            self._eviction.narrow()
+        lane = self._lane_for(bucket) if captures else None
         program = yield from _timed(
             build.program(compiled, lane, verifies=verifies), seconds := [perf_counter() - started]
         )
@@ -273,10 +280,19 @@ class Scheduler:
         self._eviction.recount()
         return True
 
-    def _lane(self, index: int) -> Lane:
-        if index == len(self.lanes):
-            self.lanes.append(Lane(self._device.stream()))
-        return self.lanes[index]
+    def _lane_for(self, bucket: Bucket) -> Lane:
+        """The least busy one that it is not on. Only a bucket that has been crowded adds a lane to the session."""
+        loads = dict.fromkeys(self.lanes, 0.0)
+        for other in self._table.built:
+            for program in (programs := other.programs):
+                if program.lane in loads:
+                    loads[program.lane] += other.demand.uses / len(programs)
+        for program in bucket.programs:
+            loads.pop(program.lane, None)
+        if loads and not (bucket.programs and len(self.lanes) < (self._options.lanes or _MOST_LANES)):
+            return min(loads, key=loads.__getitem__)
+        self.lanes.append(Lane(self._device.stream()))
+        return self.lanes[-1]
 
     def _refuse(self, bucket: Bucket, error: HeadraceError) -> None:
         """A few refusals with no success tell that the model is the cause, and not the shape."""

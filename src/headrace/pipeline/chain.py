@@ -15,7 +15,6 @@ from headrace.buckets.scheduler import CROWDED
 from headrace.device.staging import inspect
 from headrace.device.stream import Stream
 from headrace.pipeline.wiring import Stage
-from headrace.runtime.lane import Lane
 from headrace.runtime.outputs import OnDevice, Output
 from headrace.runtime.placement import Placement, cut
 from headrace.runtime.program import GraphProgram, Replay
@@ -45,12 +44,11 @@ class _Line:
     def __init__(self, links: list[_Link]) -> None:
         first, last = links[0].placement, links[-1].placement
         self.links, self.placement = links, Placement(first.packing, first.sizes, last.places, last.cuts)
-        self._replays: dict[tuple[Lane, ...], Replay] = {}
+        self._replays: dict[tuple[GraphProgram, ...], Replay] = {}
 
     def replay(self, programs: list[GraphProgram]) -> Replay:
-        lanes = tuple([program.lane for program in programs])
-        if (replay := self._replays.get(lanes)) is None:
-            steps: list[Step] = []
+        if (replay := self._replays.get(key := tuple(programs))) is None:
+            lanes, steps = [program.lane for program in programs], list[Step]()
             for link, program in zip(self.links, programs, strict=True):
                 packing = link.placement.packing
                 for (maker, output), place, fill in zip(link.sources, packing.places, packing.fills, strict=False):
@@ -58,7 +56,7 @@ class _Line:
                 steps += program.replay.steps
             if len(self._replays) >= _MOST_SHAPES:
                 self._replays.clear()
-            replay = self._replays[lanes] = Replay(lanes, programs[0].replay.inputs, steps, programs[-1].replay.outputs)
+            replay = self._replays[key] = Replay(lanes, programs[0].replay.inputs, steps, programs[-1].replay.outputs)
         return replay
 
 

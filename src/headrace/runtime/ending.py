@@ -1,14 +1,13 @@
 """The end of a session or a pipeline: by `close`, by being dropped, or at exit."""
 
 import atexit
-import concurrent.futures
 import gc
 import logging
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, as_completed, wait
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -26,7 +25,7 @@ _CLOSED = "the session is closed"
 
 our_calls = Calls()
 """The ways into code that may hold a lock or a request that an ending waits for. Runners add their own."""
-_FUTURES = (Future, concurrent.futures.wait, concurrent.futures.as_completed)
+_FUTURES = (Future, wait, as_completed)
 for _way_in in (Device, Event, Lease, Pool, Scratch, Stream, Tensor, copy, *_FUTURES):
     our_calls.mark(_way_in)
 

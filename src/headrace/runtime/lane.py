@@ -18,7 +18,7 @@ class Arena:
     def __init__(self, pools: Pools, size: int) -> None:
         self.block = pools.device.take(size)
         self.size = self.block.block.size
-        is_small = self.size <= _LARGEST_PINNED and not pools.device.device.driver.is_host
+        is_small = self.size <= _LARGEST_PINNED
         self.pinned = pools.pinned.take(self.size) if is_small else None
         """Its twin on the host, for prepared requests."""
         self.nbytes = self.size * (1 + is_small)

@@ -34,29 +34,31 @@ class Prepared:
     """One program's replay for one placement and choice of outputs, staged through its arena's pinned block."""
 
     def __init__(
-        self,
-        program: GraphProgram,
-        block: Lease,
-        batch: Batch,
-        placement: Placement,
-        want: Want,
-        pools: Pools,
-        timings: Timings,
+        self, program: GraphProgram, block: Lease, placement: Placement, want: Want, pools: Pools, timings: Timings
     ) -> None:
         self._program, self._pools, self._timings, self._sizes = program, pools, timings, placement.sizes
-        replay, packing, (parcel,) = program.replay, placement.packing, placement[want].parcels
+        self._packing, (self._parcel,) = placement.packing, placement[want].parcels
+        self._address, self._uses, self._start = (
+            block.address,
+            block.uses,
+            program.replay.outputs - program.replay.inputs,
+        )
+        self._views = [
+            (name, np.ndarray(shape, dtype, block.block.view, self._start + offset))
+            for name, shape, dtype, offset in self._parcel.items
+        ]
         self._values: list[Any] = []
-        self._batch = batch
-        packing.gather(self._values, block.address, packing.size, replay.inputs, batch, pools.traffic)
+        self._listed: Batch | None = None
+
+    def _list(self) -> Batch:
+        replay, packing, batch = self._program.replay, self._packing, open_batch(self._program.lane.stream)
+        packing.gather(self._values, self._address, packing.size, replay.inputs, batch, self._pools.traffic)
         for step in replay.steps:
             step.add_to(batch)
-        start = replay.outputs - replay.inputs
-        put(parcel.download, block.address + start, replay.outputs, batch)
-        self._uses = block.uses
-        self._views = [
-            (name, np.ndarray(shape, dtype, block.block.view, start + offset))
-            for name, shape, dtype, offset in parcel.items
-        ]
+        put(self._parcel.download, self._address + self._start, replay.outputs, batch)
+        if type(batch) is NativeBatch:  # any other has made its calls by now
+            self._listed = batch
+        return batch
 
     def run(self, values: list[Any]) -> Pending | None:
         """None, with nothing queued, leaves the request to the program."""
@@ -70,7 +72,7 @@ class Prepared:
             stream = lane.stream
             self._values[:] = values + self._sizes if self._sizes else values
             lane.on, lane.last, self._uses[stream] = stream, None, None
-            lane.last = self._uses[stream] = done = self._batch.submit(True)
+            lane.last = self._uses[stream] = done = (self._listed or self._list()).submit(True)
             self._values.clear()
             timings.countdown -= 1
             traffic.downloads += 1
@@ -81,13 +83,10 @@ class Prepared:
 
 
 def prepare(program: Program, placement: Placement, want: Want, pools: Pools, timings: Timings) -> Prepared | None:
-    """None unless such requests are small, and their calls can be held back."""
+    """None unless such requests are small."""
     readout, arena = placement[want], program.arena
     if not isinstance(program, GraphProgram) or program.mapped or arena is None or arena.pinned is None:
         return None
     if readout.small is None or readout.small.packing or readout.large or readout.empty or placement.packing.large:
         return None
-    with program.lane.lock:
-        if program.instance is None or type(batch := open_batch(program.lane.stream)) is not NativeBatch:
-            return None
-        return Prepared(program, arena.pinned, batch, placement, want, pools, timings)
+    return Prepared(program, arena.pinned, placement, want, pools, timings)

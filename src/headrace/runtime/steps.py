@@ -47,7 +47,8 @@ class Launch:
     def _launch(self, stream: Stream) -> None:
         if self.graph is not None:
             self.graph.launch(stream)
-        elif self.call is not None:
+        else:
+            assert self.call is not None
             self.call()
 
     def close(self) -> None:

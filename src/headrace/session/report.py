@@ -88,6 +88,8 @@ def _route(router: Router, bucket: Bucket) -> str:
         return f"replay, on {size}" + (
             f", with {_count(rewritten.masks, 'mask')}" if rewritten and rewritten.masks else ""
         )
+    if bucket.refusal and bucket.key.masked and not programs:
+        return f"not used, because {bucket.refusal}"
     if route is Route.EAGER:
         where = f", on {size}, so that the engine sees no change of shape" if programs and router.table.by_shape else ""
         return f"eager{where}" + (f", because {bucket.refusal}" if bucket.refusal else "")

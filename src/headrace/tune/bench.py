@@ -179,7 +179,7 @@ class Bench:
 def _failed_build(session: Session) -> str | None:
     return next(
         (
-            b.refusal or b.reason
+            b.reason or f"its build failed: {b.refusal}"
             for b in session.router.table.buckets.values()
             if b.failures or (b.refusal and not b.key.masked)
         ),

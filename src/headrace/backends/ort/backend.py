@@ -214,8 +214,9 @@ class OrtBackend:
             options.enable_mem_pattern = False  # it would allocate the working memory a second time
             options.intra_op_num_threads = 1  # nothing runs on the CPU, so it needs no thread pool
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        # Fixed shapes let the engine fuse what it could not before.
-        level = _LEVELS.ORT_DISABLE_ALL if rewritten is None else _LEVELS.ORT_ENABLE_EXTENDED
+        # Fixed shapes let the engine fuse more. That rounds differently, which a quantizer would turn into whole steps.
+        fuses = rewritten is not None and not any("Quantize" in operator for operator in self.operators)
+        level = _LEVELS.ORT_ENABLE_EXTENDED if fuses else _LEVELS.ORT_DISABLE_ALL
         with our_errors():
             instance = self._open(optimised, model, stream, options, level, arena_extend_strategy="kSameAsRequested")
         if rewritten is not None and not self._device.driver.is_host:  # it has no arithmetic on shapes left
