@@ -90,7 +90,8 @@ def _route(router: Router, bucket: Bucket) -> str:
         )
     if route is Route.EAGER:
         where = f", on {size}, so that the engine sees no change of shape" if programs and router.table.by_shape else ""
-        return f"eager{where}" + (f", because {bucket.refusal}" if bucket.refusal else "")
+        failure = f"; {bucket.reason}" if bucket.reason and not programs else ""
+        return f"eager{where}" + (f", because {bucket.refusal}" if bucket.refusal else "") + failure
     if bucket.state is State.BUILDING:
         return "cold, and being built"
     if bucket.reason is not None:
