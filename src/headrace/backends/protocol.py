@@ -74,6 +74,14 @@ class Rewriter(Protocol):
     ) -> tuple[Rewritten, str | None]:
         """For the bucket `shapes`, and with what still rules out a capture. `sample` is a request that it must fit."""
 
+    def keep_in(self, stores: Sequence[Any]) -> None:
+        """Before any rewriting: look for each in these caches, and write new ones to the first."""
+
+    def discard(
+        self, shapes: Mapping[str, Shape], padded: Collection[tuple[str, int]], guards: Mapping[str, Array]
+    ) -> bool:
+        """After a bucket's rewriting has failed its check. True if it came from a cache; the next is then made anew."""
+
 
 @dataclass(frozen=True)
 class Traits:

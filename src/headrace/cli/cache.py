@@ -41,10 +41,12 @@ def cache(
 
 def _described(entry: Entry) -> dict[str, Any]:
     kind = entry.path.parent.name
-    if kind == "programs":
+    if entry.path.suffix == ".mxr":
         about = "compiled by MIGraphX"
     elif (body := read_body(entry.path)) is None:
         about = "damaged, or from a newer Headrace; it is ignored"
+    elif kind == "programs":
+        about = "a graph specialised for one bucket"
     elif kind == "plans":
         about = f"model {body['model']}, for {body['goal']} on {body['machine'].get('device')}"
     else:

@@ -89,5 +89,8 @@ def _build(model: Path, device: Device, keywords: dict[str, Any], feeds: list[Fe
     options = keywords.get("options", {})
     if engine_for(keywords.get("engine", "auto"), model, device, options) == "migraphx":
         keywords = keywords | {"options": options | {"mxr_dir": programs}}
-    with Session(model, device, cache_dir=False, **keywords) as session:
-        session.warmup(*feeds)
+    with TemporaryDirectory(dir=programs) as cache:  # its cap must not cost the bundle a compiled program
+        with Session(model, device, cache_dir=cache, **keywords) as session:
+            session.warmup(*feeds)
+        for graph in Path(cache).glob("programs/*.json"):
+            graph.rename(Path(programs, graph.name))

@@ -1,6 +1,7 @@
 """From a session's arguments to its router."""
 
 import logging
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,7 +14,7 @@ from headrace.serving.router import Router
 from headrace.session.history import History
 from headrace.session.planning import Setup, cached_plan, follow, read_plan
 from headrace.stored.bundle import Unpacked, is_bundle
-from headrace.stored.cache import DEFAULT_MIB, Cache, evict, files, open_cache
+from headrace.stored.cache import DEFAULT_MIB, Cache, open_cache
 from headrace.stored.identity import Loaded, content, machine, model_digest
 from headrace.stored.keywords import rereadable
 
@@ -52,20 +53,29 @@ def _open_bundle(path: Path, device: Device, plan: Any, cache: Cache | None, giv
         setup = follow(*(own if plan is None else read_plan(plan, bundle.plan.model)), bundle.model, device, given)
         here = machine(device)
         fits = all(bundle.plan.machine.get(key) == here.get(key) for key in _PROGRAMS_DEPEND_ON)
-        if bundle.programs.is_dir() and not fits:
+        has_programs = any(bundle.programs.glob("*.mxr"))
+        if has_programs and not fits:
             setup.notes.append("The bundle's programs are for other hardware or libraries, and are compiled again.")
             log.warning("%s", setup.notes[-1])
-        programs = bundle.programs if fits and bundle.programs.is_dir() else None
-        router = _open(Loaded(bundle.model, bundle.plan.model, path), device, setup, cache, programs)
+        programs = bundle.programs if fits and has_programs else None
+        unpacked = Cache(bundle.folder.path, path.stat().st_size + (DEFAULT_MIB << 20))
+        router = _open(Loaded(bundle.model, bundle.plan.model, path), device, setup, cache, programs, unpacked)
         router.ends.append(bundle.close)
         if programs is not None:  # those of further shapes join them
-            limit = path.stat().st_size + (DEFAULT_MIB << 20)
-            router.scheduler.on_learning.append(lambda: evict(files([programs]), limit))
+            router.scheduler.on_learning.append(unpacked.trim)
         on_failure.pop_all()
     return router
 
 
-def _open(loaded: Loaded, device: Device, setup: Setup, cache: Cache | None, programs: Path | None = None) -> Router:
+def _open(
+    loaded: Loaded,
+    device: Device,
+    setup: Setup,
+    cache: Cache | None,
+    programs: Path | None = None,
+    unpacked: Cache | None = None,
+) -> Router:
+    """`unpacked` is a bundle's folder, and `programs` the part of it that MIGraphX can use here."""
     keywords = setup.keywords
     settings = dict(keywords["options"] or {})
     compiles = engine_for(keywords["engine"], loaded.model, device, settings) == "migraphx"
@@ -74,6 +84,9 @@ def _open(loaded: Loaded, device: Device, setup: Setup, cache: Cache | None, pro
     router = Router(loaded.model, device, setup.options(), keywords["engine"], settings, keywords["example"])
     try:
         router.notes += setup.notes
+        # A specialised graph holds constants folded from small weights, and those of bytes must reach no disk.
+        if router.traits.rewriter is not None and isinstance(loaded.model, str | os.PathLike):
+            router.traits.rewriter.keep_in([store for store in (cache, unpacked) if store is not None])
         samples = setup.samples(router.traits.inputs) if router.traits.plain_reason is None else []
         if not (router.table.limits.plain or router.table.limits.direct):
             router.prebuilder.expect(samples)

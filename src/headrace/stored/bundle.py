@@ -22,7 +22,8 @@ VERSION = 1
 MOST_MEMBERS = 1 << 14
 _MANIFEST, _PLAN, _GRAPH = "headrace-bundle.json", "plan.json", "model/headrace-model.onnx"
 _NAME_AT = 30  # in a zip's first header
-_PROGRAM = re.compile(r"programs/[0-9a-f-]+\.mxr")
+_PROGRAM = re.compile(r"programs/[0-9a-f-]+\.(mxr|json)")
+"""MIGraphX's programs and specialised graphs. A reader passes over members that it does not know."""
 _LARGEST = {_MANIFEST: documents.LARGEST_DOCUMENT, _PLAN: documents.LARGEST_DOCUMENT, _GRAPH: 2 << 30}
 
 
@@ -49,7 +50,8 @@ def model_files(model: Path) -> dict[str, Path]:
 
 def write(path: Path, model: Path, plan: Plan, programs: Path) -> dict[str, int]:
     """Returns each member's size."""
-    members = model_files(model) | {f"programs/{each.name}": each for each in sorted(programs.glob("*.mxr"))}
+    found = {f"programs/{each.name}": each for each in sorted(programs.iterdir())}
+    members = model_files(model) | {name: each for name, each in found.items() if _PROGRAM.fullmatch(name)}
     if len(members) + 2 > MOST_MEMBERS:
         raise ModelError(f"a bundle holds at most {MOST_MEMBERS:,} files; save the weights in one")
     sums = {_PLAN: hashlib.sha256(plan.encode()).hexdigest()} | {n: digests.hash_file(p)[0] for n, p in members.items()}

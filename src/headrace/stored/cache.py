@@ -98,7 +98,7 @@ class Cache:
             self._evict()
 
     def programs(self) -> Path | None:
-        """The folder for an engine's compiled programs, if there is or can be one."""
+        """The folder for compiled programs and specialised graphs, if there is or can be one."""
         with self._harmlessly():
             return _private_folder(self.path / "programs")
         return None

@@ -29,7 +29,7 @@ from headrace.device.stream import Stream, no_capture
 from headrace.errors import ClosedError, EngineError, HeadraceError, ModelError
 from headrace.models.onnx import screen
 from headrace.models.onnx.load import DTYPES, Source, plain_reason, read, signature, weight_bytes
-from headrace.models.onnx.rewriter import Rewriter, declared_axes
+from headrace.models.onnx.rewriter import Rewriter, declared_axes, with_small_weights
 from headrace.models.onnx.specialise import Specialised
 from headrace.models.onnx.suit import suit
 
@@ -140,7 +140,7 @@ class OrtBackend:
         if self._optimised is not None:
             return self._optimised.model
         self._source.require_unchanged()
-        return ir.from_proto(read(self._source.content)[1])
+        return with_small_weights(ir.from_proto(read(self._source.content)[1]), self._source)
 
     def _read_traits(self, proto: onnx.ModelProto, first: OrtInstance, obstacle: str | None) -> Traits:
         inputs, outputs = signature(proto.graph)
