@@ -1,7 +1,8 @@
 """Making a bucket's programs: the model is rewritten, and each instance of it is checked, warmed and captured."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -37,11 +38,14 @@ class Build:
         self._nbytes = 0
         self.expected: Results = {}
         """The sample's results."""
+        self.discard_saved: Callable[[], bool] = lambda: False
+        """Whether the rewriting came from a cache. If so, the next one is made anew and replaces it."""
 
     def rewrite(self, guards: dict[str, Array]) -> tuple[Rewritten, str | None]:
         rewriter, key = self._backend.traits.rewriter, self._key
         assert rewriter is not None
         masked = [(self._names[index], axis) for index, axis in key.masked]
+        self.discard_saved = partial(rewriter.discard, self._named(key.shapes), masked, guards)
         try:
             rewritten, obstacle = rewriter.rewrite(self._named(key.shapes), masked, guards, self._shapes(self.sample))
             if rewritten.fit(self._shapes(self.sample)) is None:

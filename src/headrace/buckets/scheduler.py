@@ -191,6 +191,8 @@ class Scheduler:
             except CaptureInterruptedError:
                 raise
             except (RewriteError, CaptureError) as error:
+                if isinstance(error, RewriteError) and build.discard_saved():
+                    continue
                 if vet is not None or bucket.programs or bucket.refusal is not None or bucket is self.any_shape:
                     raise
                 log.debug("A bucket was refused.", exc_info=error)
