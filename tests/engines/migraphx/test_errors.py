@@ -87,7 +87,7 @@ def test_explain_names_the_operator_for_which_the_cpu_goes_on_answering(start, i
     for _ in range(3):
         assert_same(session.run(rows(2)), plain(UNKNOWN)(rows(2)))
         session.warmup()
-    assert "3 cold requests ran on the CPU" in session.explain() and "operator Cos" in session.explain()
+    assert "3 on the CPU" in session.explain() and "operator Cos" in session.explain()
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_a_bucket_is_compiled_once_and_each_lane_loads_a_program_of_its_own(star
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda seed: check(session, 1 + seed % 8, seed), range(32)))
     assert [session.stats()[key] for key in ("replays", "padded", "buckets", "lanes")] == [32, 24, 2, 3]
-    assert fake.counts("compile", "load") == [2, 5]  # the plain check's program has the first compile
+    assert fake.counts("compile", "load") == [2, 4]  # a padded bucket is checked against the CPU
     assert all(deed["exhaustive"] and not deed["fast_math"] for deed in fake.deeds("compile"))
 
 
@@ -47,7 +47,7 @@ def test_the_cpu_answers_while_the_builder_compiles_without_the_gil(start, fake)
             check(session, count)
             assert_same(session.submit(rows(count)).result(), EXPECTED(rows(count)))
         assert session.stats()["cpu_runs"] == 14 and not fake.deeds("compile")
-        assert "ran on the CPU" in session.explain() and "being built" in session.explain()
+        assert "14 on the CPU" in session.explain() and "being built" in session.explain()
     session.warmup()
     assert counted(session, lambda: check(session, 2))["replays"] == 1
     builder = next(thread for thread in threading.enumerate() if thread.name == "headrace-builder")

@@ -9,7 +9,8 @@ import numpy as np
 
 from headrace.backends.migraphx.instance import MOST_PROGRAMS, MigraphxInstance
 from headrace.backends.migraphx.library import HAS_BF16, USES_OUR_STREAM, load
-from headrace.backends.migraphx.model import Model
+from headrace.backends.migraphx.model import Model, Shapes
+from headrace.backends.migraphx.program import Program
 from headrace.backends.migraphx.settings import check_settings
 from headrace.backends.migraphx.store import Store
 from headrace.backends.protocol import Call, Instance, Traits
@@ -17,10 +18,10 @@ from headrace.device.device import Device, copy
 from headrace.device.pool import Pools
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
-from headrace.errors import ClosedError, DeviceError, EngineError
+from headrace.errors import ClosedError, DeviceError, EngineError, ModelError
 from headrace.models.onnx import screen
 from headrace.models.onnx.load import read, weight_bytes
-from headrace.models.onnx.rewriter import Rewriter, declared_axes
+from headrace.models.onnx.rewriter import Rewriter, declared_axes, with_small_weights
 from headrace.models.onnx.specialise import Specialised
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ class MigraphxBackend:
         source, proto = read(model)
         parsed = Model(library, source, proto)
         obstacle = screen.capture_obstacle(parsed.graph)
-        self._model, self._rewriter = parsed, Rewriter(lambda: parsed.graph)
+        self._model, self._rewriter = parsed, Rewriter(lambda: with_small_weights(parsed.graph, source))
+        self._decides_at_run_time = obstacle is not None
         self._obstacle: str | None = None
         """What no rewriting removes."""
         if library.version < USES_OUR_STREAM and not device.driver.is_host:
@@ -86,8 +88,30 @@ class MigraphxBackend:
         return {}
 
     def instance(self, stream: Stream, rewritten: Specialised | None = None) -> MigraphxInstance:
-        model = self._model if rewritten is None else self._model.rewritten(rewritten.model)
-        return MigraphxInstance(partial(self._store.program, model), stream, self._pools.device, self._obstacle)
+        load = partial(self._store.program, self._model)
+        if rewritten is not None and not self._changes_nothing(rewritten):
+            load = partial(self._rewritten_program, rewritten)
+        return MigraphxInstance(load, stream, self._pools.device, self._obstacle)
+
+    def _changes_nothing(self, rewritten: Specialised) -> bool:
+        """A graph that never learns the true sizes, and is right at the full ones, is the original at those sizes.
+
+        It then shares the original's program, which an exact bucket or an earlier release may have compiled.
+        """
+        if rewritten.size_inputs or self._decides_at_run_time or self._rewriter.guards:
+            return False
+        full = {
+            str(value.name): value.shape.numpy() for value in rewritten.model.graph.inputs if value.shape is not None
+        }
+        return rewritten.fit(full) is not None
+
+    def _rewritten_program(self, rewritten: Specialised, shapes: Shapes) -> Program:
+        """The serialised graph is a copy of the weights, so no instance keeps it."""
+        try:
+            model = self._model.rewritten(rewritten.model)
+        except ModelError as error:
+            raise EngineError(str(error)) from error
+        return self._store.program(model, shapes)
 
     def close(self) -> None:
         self._closed = True

@@ -95,7 +95,7 @@ struct migraphx_program {
     void name_parameters() {
         std::vector<bool> is_read(graph.values.size());
         for (const Value& value : graph.values)
-            if (value.left >= 0) is_read[value.left] = is_read[value.right] = true;
+            if (value.left >= 0) is_read[value.left] = is_read[value.middle] = is_read[value.right] = true;
         for (size_t i = 0, count = graph.outputs.size(); i < count; i++) {
             is_read[graph.outputs[i]] = true;
             Value& owner = graph.values[graph.values[graph.outputs[i]].owner];

@@ -1,4 +1,4 @@
-// A small ONNX reader and evaluator. Arithmetic is float32 only; other types can only pass through.
+// A small ONNX reader and evaluator. It computes on float32, int64 and bool; other types can only pass through.
 #pragma once
 #include <algorithm>
 #include <cstdint>
@@ -20,8 +20,12 @@ struct migraphx_shape {
 namespace {
 
 using Shape = migraphx_shape;
-enum Op { Add, Mul, Relu, MatMul, ReduceSum, Identity, Transpose, Expand, Input, Constant };
-const char* const operators[] = {"Add", "Mul", "Relu", "MatMul", "ReduceSum", "Identity", "Transpose", "Expand"};
+// Those before Gather are elementwise, and those from Identity on compute nothing. If is listed, but never parsed.
+enum Op { Add, Mul, Div, Relu, Cast, Where, Less, Equal, And, Gather, MatMul, ReduceSum, ReduceMean,
+          Identity, Transpose, Expand, If, Input, Constant };
+const char* const operators[] = {"Add", "Mul", "Div", "Relu", "Cast", "Where", "Less", "Equal", "And", "Gather", "MatMul",
+                                 "ReduceSum", "ReduceMean", "Identity", "Transpose", "Expand", "If"};
+constexpr int onnx_int64 = 7, onnx_bool = 9;
 
 void require(bool holds, const std::string& complaint) {
     if (!holds) throw std::runtime_error(complaint);
@@ -67,6 +71,13 @@ Shape broadcast(const Shape& shape, const Sizes& lengths) {
     return wide;
 }
 
+Sizes common_lengths(Sizes a, Sizes b) {
+    if (a.size() < b.size()) a.swap(b);
+    for (size_t back = 1; back <= b.size(); back++)
+        if (a[a.size() - back] == 1) a[a.size() - back] = b[b.size() - back];
+    return a;
+}
+
 // A protobuf message, by field number.
 struct Message {
     std::map<int, std::vector<std::string>> texts;
@@ -95,11 +106,38 @@ struct Message {
     Message part(int field) { return Message(text(field)); }
 };
 
+// A tensor's elements, as numbers.
+struct View {
+    Shape shape;
+    char* data;
+
+    template <class Type>
+    Type& at(size_t element) const { return reinterpret_cast<Type*>(data)[offset(shape, element)]; }
+
+    double operator[](size_t element) const {
+        if (shape.onnx_type == onnx_bool) return at<uint8_t>(element);
+        return shape.onnx_type == onnx_int64 ? double(at<int64_t>(element)) : at<float>(element);
+    }
+
+    void set(size_t element, double number, uint32_t kept_bits) const {
+        if (shape.onnx_type == onnx_bool) {
+            at<uint8_t>(element) = number != 0;
+        } else if (shape.onnx_type == onnx_int64) {
+            at<int64_t>(element) = number;
+        } else {
+            float single = number;
+            uint32_t bits;
+            std::memcpy(&bits, &single, 4);
+            at<uint32_t>(element) = bits & kept_bits;
+        }
+    }
+};
+
 // Plain data, so that saving is writing its bytes.
 struct Value {
     Op op;
     Shape shape;
-    int left = -1, right = -1;
+    int left = -1, right = -1, middle = -1;  // the first input, the last, and the one between
     int owner = -1;  // the value whose memory holds this one
     size_t constant_at = 0;
     char parameter[64] = "";
@@ -131,11 +169,12 @@ struct Graph {
         return add(value);
     }
 
-    int add_node(const std::string& type, int left, int right) {
+    int add_node(Message& node, int left, int middle, int right) {
+        const std::string& type = node.text(4);
         auto found = std::find(std::begin(operators), std::end(operators), type);
-        require(found != std::end(operators), "Unknown operator: " + type);
+        require(found != std::end(operators) && type != "If", "Unknown operator: " + type);
         Shape a = values[left].shape, b = values[right].shape;
-        Value value{Op(found - operators), a, left, right};
+        Value value{Op(found - operators), a, left, right, middle};
         if (value.op >= Identity) value.owner = values[left].owner;
         if (value.op == Transpose) {
             std::reverse(value.shape.lengths, value.shape.lengths + a.rank);
@@ -146,9 +185,17 @@ struct Graph {
         } else if (value.op == MatMul) {
             require(a.rank == 2 && b.rank == 2 && a.lengths[1] == b.lengths[0], "Shapes do not match");
             value.shape = standard(a.onnx_type, {a.lengths[0], b.lengths[1]});
+        } else if (value.op == Gather) {
+            require(a.rank == 1, "Gather takes only a vector");
+            value.shape = standard(a.onnx_type, lengths_of(b));
+        } else if (value.op == ReduceSum || value.op == ReduceMean) {
+            require(left == right, "A reduction takes no axes");
+            value.shape = standard(a.onnx_type, {});
         } else if (value.op != Identity) {
-            broadcast(b, lengths_of(a));
-            value.shape = standard(a.onnx_type, value.op == ReduceSum ? Sizes{} : lengths_of(a));
+            Sizes lengths = common_lengths(common_lengths(lengths_of(a), lengths_of(b)), lengths_of(values[middle].shape));
+            for (int input : {left, middle, right}) broadcast(values[input].shape, lengths);
+            int onnx_type = value.op == Cast ? node.part(5).numbers[3].at(0) : value.op >= Less ? onnx_bool : b.onnx_type;
+            value.shape = standard(onnx_type, lengths);
         }
         return add(value);
     }
@@ -168,7 +215,8 @@ struct Graph {
         }
         for (auto& text : graph.texts[1]) {
             Message node(text);
-            named[node.text(2)] = add_node(node.text(4), named.at(node.text(1)), named.at(node.texts[1].back()));
+            auto& inputs = node.texts[1];
+            named[node.text(2)] = add_node(node, named.at(inputs.at(0)), named.at(inputs[inputs.size() / 2]), named.at(inputs.back()));
         }
         for (auto& output : graph.texts[12]) outputs.push_back(named.at(Message(output).text(1)));
     }
@@ -177,25 +225,29 @@ struct Graph {
     void evaluate(const std::vector<char*>& memory, uint32_t kept_bits) const {
         for (const Value& value : values) {
             if (value.op >= Identity) continue;
-            const Value &left = values[value.left], &right = values[value.right];
-            auto* out = reinterpret_cast<float*>(memory[value.owner]);
-            auto* a = reinterpret_cast<float*>(memory[left.owner]);
-            auto* b = reinterpret_cast<float*>(memory[right.owner]);
-            if (!*value.parameter) std::memset(out, 0, bytes(value.shape));
-            Shape wide = value.op <= Mul ? broadcast(right.shape, lengths_of(value.shape)) : right.shape;
+            auto view = [&](int input) {
+                const Shape& shape = values[input].shape;
+                return View{value.op < Gather ? broadcast(shape, lengths_of(value.shape)) : shape, memory[values[input].owner]};
+            };
+            View a = view(value.left), middle = view(value.middle), b = view(value.right), out{value.shape, memory[value.owner]};
+            if (!*value.parameter) std::memset(out.data, 0, bytes(value.shape));
             for (size_t i = 0, count = elements(value.shape); i < count; i++) {
-                if (value.op == Add) out[i] = a[offset(left.shape, i)] + b[offset(wide, i)];
-                if (value.op == Mul) out[i] = a[offset(left.shape, i)] * b[offset(wide, i)];
-                if (value.op == Relu) out[i] = std::max(0.0f, a[offset(left.shape, i)]);
-                if (value.op == ReduceSum)
-                    for (size_t k = 0; k < elements(left.shape); k++) out[i] += a[offset(left.shape, k)];
+                double result = out[i];
+                if (value.op == Add) result = a[i] + b[i];
+                if (value.op == Mul || value.op == And) result = a[i] * b[i];
+                if (value.op == Div) result = a[i] / b[i];
+                if (value.op == Relu) result = std::max(0.0, a[i]);
+                if (value.op == Cast) result = a[i];
+                if (value.op == Where) result = a[i] ? middle[i] : b[i];
+                if (value.op == Less) result = a[i] < b[i];
+                if (value.op == Equal) result = a[i] == b[i];
+                if (value.op == Gather) result = a[b[i]];
+                if (value.op == ReduceSum || value.op == ReduceMean)
+                    for (size_t k = 0, all = elements(a.shape); k < all; k++) result += a[k] / (value.op == ReduceMean ? all : 1);
                 if (value.op == MatMul)
-                    for (size_t k = 0, inner = wide.lengths[0], columns = wide.lengths[1]; k < inner; k++)
-                        out[i] += a[offset(left.shape, i / columns * inner + k)] * b[offset(wide, k * columns + i % columns)];
-                uint32_t bits;
-                std::memcpy(&bits, &out[i], 4);
-                bits &= kept_bits;
-                std::memcpy(&out[i], &bits, 4);
+                    for (size_t k = 0, inner = b.shape.lengths[0], columns = b.shape.lengths[1]; k < inner; k++)
+                        result += a[i / columns * inner + k] * b[k * columns + i % columns];
+                out.set(i, result, kept_bits);
             }
         }
     }
