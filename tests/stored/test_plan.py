@@ -55,11 +55,13 @@ def test_a_plan_sets_only_what_is_left_at_its_default(device):
         assert session.stats()["replays"] == 1
 
 
-def test_made_up_values_are_no_evidence(start, device):
+@pytest.mark.parametrize("lossy", [False, True])
+def test_masks_need_no_request_but_made_up_values_are_no_evidence_for_a_lossy_axis(start, device, lossy):
     shapes = [{"x": (2, 5), "mask": (2, 5)}]
-    session = start(MASKED, plan=plan_for(MASKED, shapes, device, buckets={"t": [8]}))
-    assert session.stats()["builds"] == 1 and "awaits a request" in session.explain()
-    session.warmup(masked(5))
+    session = start(MASKED, plan=plan_for(MASKED, shapes, device, buckets={"t": [8]}, lossy=lossy))
+    assert session.stats()["builds"] == 1 and ("awaits a request" in session.explain()) == lossy
+    if lossy:
+        session.warmup(masked(5))
     assert_same(session.run(masked(5)), plain(MASKED)(masked(5)))
     assert [session.stats()[name] for name in ("builds", "padded")] == [1, 1]
 

@@ -25,7 +25,7 @@ def first_route(session, source, feed):
     return "replay" if counts["replays"] else "cold"
 
 
-def test_a_restart_replays_its_first_request_with_no_experiment_and_no_clean_exit(start, monkeypatch):
+def test_a_restart_replays_its_first_request_with_no_clean_exit(start, monkeypatch):
     start(MASKED, masked(5), masked(11), **LENGTHS)
     monkeypatch.setattr(studies, "Experiment", None)
     session = start(MASKED, **LENGTHS)
@@ -34,7 +34,7 @@ def test_a_restart_replays_its_first_request_with_no_experiment_and_no_clean_exi
     assert "Built ahead of any request: 2 shapes" in session.explain()
 
 
-def test_a_warm_up_on_zeros_leaves_no_false_evidence(start):
+def test_a_warm_up_on_zeros_misleads_no_later_start(start):
     mean = model(
         "(float[n, t] x, float[n, t] mask) => (float[n, 1] y) { kept = Mul(x, mask)  y = ReduceMean(kept, last) }",
         last=np.array([1]),
@@ -43,14 +43,15 @@ def test_a_warm_up_on_zeros_leaves_no_false_evidence(start):
     assert_same(start(mean, masked(5), **LENGTHS).run(masked(5)), plain(mean)(masked(5)))
 
 
-def test_a_bucket_built_before_the_evidence_is_sliced_only_if_its_outputs_fit(start):
+@pytest.mark.parametrize("lossy", [False, True])
+def test_a_bucket_built_ahead_is_sliced_only_if_its_outputs_fit(start, lossy):
     last_ten = model(
         "(float[n, t] x, float[n, t] mask) => (float[n, u] y) { kept = Mul(x, mask)  y = Slice(kept, a, b, t_axis) }",
         a=np.array([-10]),
         b=np.array([999]),
         t_axis=np.array([1]),
     )
-    session = start(last_ten, plan=plan_for(last_ten, [{"x": (2, 13), "mask": (2, 13)}], **LENGTHS))
+    session = start(last_ten, plan=plan_for(last_ten, [{"x": (2, 13), "mask": (2, 13)}], lossy=lossy, **LENGTHS))
     session.warmup(masked(5))
     assert session.stats()["builds"] == 2
     assert_same(session.run(masked(13)), plain(last_ten)(masked(13)))
@@ -98,12 +99,13 @@ def test_the_same_name_size_and_time_with_other_weights_is_another_model(
     assert_same(session.run(rows(2)), {"y": 3 * rows(2)["x"]})
 
 
-def test_a_model_replaced_under_a_session_gets_none_of_its_evidence(start, tmp_path, folder):
+def test_a_model_replaced_under_a_session_gets_none_of_its_buckets(start, tmp_path, folder):
     (path := tmp_path / "model.onnx").write_bytes(MASKED)
     session = start(path, **LENGTHS)
     path.write_bytes(MASKED.replace(b"Mul", b"Add"))
     session.warmup(masked(5))
-    assert session.stats()["builds"] == 1 and not entries(folder)
+    assert session.stats()["builds"] == 1 and not entries(folder, "shapes")
+    assert_same(start(path, masked(5), **LENGTHS).run(masked(5)), plain(path.read_bytes())(masked(5)))
 
 
 def test_hashing_is_off_the_callers_path_and_the_engines_own_call_touches_nothing(start, tmp_path, folder, monkeypatch):
@@ -154,7 +156,8 @@ def test_a_graph_that_disagrees_on_other_integers_never_serves(start, device, mo
     with open_session(LOOKUP, device, graphs="warmup") as session:
         engine = session.router.backend
         run = engine.run
-        monkeypatch.setattr(engine, "rehearse", lambda feed, names: run({"ids": np.ones_like(feed["ids"])}, names))
+        for call in ("rehearse", "run_on_cpu"):  # a graph may agree with either
+            monkeypatch.setattr(engine, call, lambda feed, names: run({"ids": np.ones_like(feed["ids"])}, names))
         session.warmup()
         assert session.stats()["builds"] == 0 and "its graph gave another result" in session.explain()
 
@@ -193,19 +196,22 @@ def test_shapes_that_fall_out_of_use_are_forgotten(start, monkeypatch):
     assert [key.shapes for key in start(GEMM, buckets=None).router.table.buckets] == [((3, 4),)]
 
 
-def test_the_drop_in_keeps_shapes_but_no_evidence(tmp_path, folder):
+@pytest.mark.parametrize("lossy", [False, True])
+def test_the_drop_in_keeps_buckets_but_no_evidence(tmp_path, folder, lossy):
+    keywords = {"graphs": True, "lossy": lossy, **LENGTHS}
+
     def client():
-        return hr.InferenceSession(MASKED, headrace={"device": "cpu", "graphs": True, **LENGTHS}, cache_dir="own")
+        return hr.InferenceSession(MASKED, headrace={"device": "cpu", **keywords}, cache_dir="own")
 
     client().warmup(masked(5))
-    hr.install("cpu", graphs=True, cache_dir="own", **LENGTHS)
+    hr.install("cpu", cache_dir="own", **keywords)
     try:
         import onnxruntime
 
         (session := onnxruntime.InferenceSession(MASKED)).warmup()
     finally:
         hr.uninstall()
-    assert session.stats()["builds"] == 1 and "awaits a request" in session.explain()
+    assert session.stats()["builds"] == 1 and ("awaits a request" in session.explain()) == lossy
     assert len(entries(tmp_path / "own")) == 1 and not folder.exists()
 
 

@@ -39,7 +39,7 @@ def test_the_cache(folder, tmp_path):
     assert (bodies["digests"]["sha256"], bodies["digests"]["weights"]) == digests.hash_file(MODEL, is_graph=True)
     cache.put_plan(old.get_plan(*old.names("plans")[0].rsplit("-", 1)), "cpu", {})
     with hr.Session(MODEL, "cpu") as session:
-        session.warmup(rows(3))
+        session.warmup(rows(7))  # a bucket that the plan does not build
     cache.put("shapes", entries(folder, "shapes")[0].stem, bodies["shapes"])
     with hr.Session(MODEL, "cpu") as session:
         session.warmup()
