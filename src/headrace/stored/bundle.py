@@ -50,7 +50,7 @@ def model_files(model: Path) -> dict[str, Path]:
 
 def write(path: Path, model: Path, plan: Plan, programs: Path) -> dict[str, int]:
     """Returns each member's size."""
-    found = {f"programs/{each.name}": each for each in sorted(programs.iterdir())}
+    found = {f"programs/{each.name}": each for each in sorted(programs.glob("*"))}
     members = model_files(model) | {name: each for name, each in found.items() if _PROGRAM.fullmatch(name)}
     if len(members) + 2 > MOST_MEMBERS:
         raise ModelError(f"a bundle holds at most {MOST_MEMBERS:,} files; save the weights in one")
