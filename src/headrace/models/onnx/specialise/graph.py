@@ -125,10 +125,10 @@ class Graph:
             raise Rejected("does not accept these sizes")
         constant, terms = linear(first - second)
         if not constant and len(terms) == 2 and not sum(terms.values()) and all(term.op == "input" for term in terms):
-            one, other = terms  # as in past + length = other past + length
-            self.conditions[equal(one, other)] = None
-            if one.bucket == other.bucket:
-                self.tie(min(one.members), min(other.members))
+            one, twin = terms  # as in past + length = other past + length
+            self.conditions[equal(one, twin)] = None
+            if one.bucket == twin.bucket:
+                self.tie(min(one.members), min(twin.members))
             return
         if self.studying and len(terms) == 1 and all(term.op == "input" for term in terms):
             self.refuse(terms, "matches it with a fixed size")
