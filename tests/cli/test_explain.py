@@ -4,9 +4,7 @@ from tests.models import model
 
 SOFTMAX = model("(float[n, width] x) => (float[n, width] y) { y = Softmax(x) }")
 THREE_AXES = model(
-    """(float[n, w] x, float[1, t, 1, 1] z) => (float[n, w] y, float[1, t, 1, 1] scanned) {
-        y = Softmax(x)  scanned = LRN<size = 3>(z)
-    }"""
+    "(float[n, w] x, float[1, t, 1] z) => (float[n, w] y, float[1, t, 2] f) { y = Softmax(x)  f = DFT<axis = 1>(z) }"
 )
 
 
@@ -17,8 +15,8 @@ def test_it_says_which_axes_are_padded_and_why_not(headrace, device_name):
         "Axis 'w' can be padded with masks, which it needs because Softmax" in text
         and "Axis 'n' has independent rows" in text
     )
-    assert "Axis 't' cannot be padded without changing results: LRN" in text
-    assert "replay" in text
+    assert "Axis 't' cannot be padded without changing results: DFT" in text
+    assert "replay" in text or device_name != "cpu"  # a GPU may lack DFT
     assert ("the CPU's times" in text) == (device_name == "cpu")
 
 

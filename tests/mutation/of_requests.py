@@ -124,10 +124,11 @@ def a_function_follows_the_callers_stream(device):
         expect(pipeline.run({"w": ones_after(stream)}, stream=stream)["y"] == 3)
 
 
-def the_callers_stream_follows_a_functions_tensor(device):
-    with _pipeline(device, add_one(), lambda x: {"z": device.upload(x)}) as pipeline:
-        stream = device.stream()
-        expect(read(pipeline.run(filled(1), ["z"], to="device", stream=stream)["z"], stream) == 1)
+def the_callers_stream_follows_a_tensor_that_passes_through(device):
+    with _pipeline(device, lambda w: {"v": w}, add_one()) as pipeline:
+        feed, stream = {"w": ONES, "x": ones_after(writer := device.stream())}, device.stream()
+        feed["x"].ready = writer.record()
+        expect(read(pipeline.run(feed, ["x"], to="device", stream=stream)["x"], stream) == 1)
 
 
 def a_first_stages_failure_reaches_the_caller(device):

@@ -229,7 +229,7 @@ def test_graphs_warmup_captures_nowhere_else(device):
 
 
 def test_the_least_used_buckets_give_way_within_the_memory_limit(monkeypatch):
-    monkeypatch.setattr(OrtInstance, "graph_bytes", lambda _: 2 << 20)
+    monkeypatch.setattr(OrtInstance, "graph_bytes", lambda _: 1 << 20)
     device = open_device("late")
     session = open_session(add_one(), device, buckets=None, memory_limit="16MiB")
     for index, rows in enumerate(range(60_000, 60_008)):
