@@ -1,0 +1,185 @@
+"""Faults found in a review of the request path."""
+
+import ctypes
+import time
+import tracemalloc
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+import headrace as hr
+from headrace.buckets import scheduler, studies
+from headrace.buckets.build import Build
+from headrace.buckets.builder import builder
+from headrace.models.onnx.specialise import find_guards
+from tests.models import GEMM, assert_same, floats, model, open_session, plain
+from tests.watched import cpu_devices, delay
+
+ANY_RANK = model("(float[] x) => (float[] y) { y = Softmax<axis = -1>(x) }")
+BROADCAST = model("(float[n, 4] x, float[m, 4] z) => (float[k, 4] y) { y = Add(x, z) }")
+
+
+@pytest.fixture
+def cpu():
+    return cpu_devices(order="threads")[0]
+
+
+def x(*shape, seed=0):
+    return {"x": floats(*shape, seed=seed)}
+
+
+def pair(n, m, seed=0):
+    return {"x": floats(n, 4, seed=seed), "z": floats(m, 4, seed=9)}
+
+
+def repeat(session, source, feeds, times=3):
+    """Each feed several times, with its builds done in between."""
+    engine = plain(source)
+    for feed in feeds:
+        for _ in range(times):
+            assert_same(session.run(feed), engine(feed))
+            session.warmup()
+
+
+@pytest.mark.parametrize(
+    ("source", "first", "feeds"),
+    [
+        pytest.param(ANY_RANK, x(2, 3), [x(3, seed=seed) for seed in range(4)], id="rank"),
+        pytest.param(BROADCAST, pair(2, 1), [pair(1, 2, seed) for seed in range(3)], id="broadcast"),
+    ],
+)
+def test_requests_unlike_the_studied_one_are_not_merged_wrongly(cpu, source, first, feeds):
+    with open_session(source, cpu, buckets=None, merge={"longest_wait": 0.05}) as session:
+        session.warmup(first)
+        for _ in range(3):
+            for feed, future in zip(feeds, [session.submit(feed) for feed in feeds], strict=True):
+                assert_same(future.result(), plain(source)(feed))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_an_input_that_was_broadcast_in_the_study_is_not_left_out_of_a_split(cpu, size):
+    with open_session(BROADCAST, cpu, buckets={"n": [size]}) as session:
+        repeat(session, BROADCAST, [pair(3, 1), pair(3, 3)])
+
+
+def test_an_input_of_unknown_rank_may_lose_an_axis(cpu):
+    with open_session(ANY_RANK, cpu) as session:
+        repeat(session, ANY_RANK, [x(2, 3), x(3, 3), x(4)])
+
+
+def test_a_guard_on_the_device_is_read_in_the_order_of_the_callers_stream(cpu):
+    text = "(float[8] x, int64[1] k) => (float[2] y) { end = Add(k, two)  y = Slice(x, k, end) }"
+    values, stream, k = np.arange(8, dtype=np.float32), cpu.stream(), cpu.upload(np.array([1]))
+    with open_session(model(text, two=np.array([2])), cpu) as session:
+        session.warmup({"x": values, "k": np.array([1])})
+        np.from_dlpack(k)  # as a library does, before its own kernel writes there
+        delay(stream, 0.1)
+        cpu.driver.enqueue(lambda: ctypes.memmove(k.address, np.array([4]).tobytes(), 8), stream.handle)
+        assert session.run({"x": values, "k": k}, stream=stream)["y"].tolist() == [4, 5]
+
+
+def test_a_bucket_that_is_evicted_while_it_gains_a_lane_leaves_no_program_behind(cpu):
+    with open_session(GEMM, cpu, buckets=None) as session:
+        session.warmup(x(2, 4))
+        router = session.router
+        (bucket,) = router.table.built
+
+        def evict():
+            router.scheduler._eviction.evict([bucket])
+
+        router.scheduler.promote(bucket, [floats(2, 4)])
+        wait_for(lambda: builder.offer)
+        router.scheduler.add_job(router.scheduler._evict(evict))  # as keep_within_limit does
+        wait_for(lambda: not router.table.built)
+        session.warmup()
+        programs = bucket.programs
+    assert [program for program in programs if program.instance is not None] == []
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 10
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize(("module", "rows"), [(studies, [3, 5]), (scheduler, [5, 5])], ids=["study", "build"])
+def test_ctrl_c_while_a_sample_is_copied_does_not_stop_later_builds(cpu, monkeypatch, module, rows):
+    def interrupted(values):
+        raise KeyboardInterrupt
+
+    with open_session(GEMM, cpu) as session:
+        session.run(x(rows[0], 4))
+        with monkeypatch.context() as patch:
+            patch.setattr(module, "snapshot", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                session.run(x(rows[1], 4))
+        repeat(session, GEMM, [x(5, 4)], 12)
+        assert session.stats()["replays"]
+
+
+def test_a_build_that_fails_with_a_foreign_error_is_tried_ever_more_rarely(cpu, monkeypatch):
+    tries = []
+
+    def compiled(*arguments):
+        tries.append(None)
+        raise MemoryError
+
+    monkeypatch.setattr(Build, "compiled", compiled)
+    with open_session(GEMM, cpu) as session:
+        repeat(session, GEMM, [x(2, 4)], 40)
+    assert 0 < len(tries) <= 6
+
+
+def test_a_padded_feature_map_is_not_cut_one_channel_at_a_time(cpu):
+    source = model("(float[1, 3, h, w] x) => (float[1, 512, h, w] y) { y = Conv(x, k) }", k=floats(512, 3, 1, 1))
+    with open_session(source, cpu) as session:
+        repeat(session, source, [x(1, 3, 9, 9), x(1, 3, 11, 10), x(1, 3, 10, 11)])
+        with cpu.driver.counting() as calls:
+            session.run(x(1, 3, 10, 11))
+    assert calls["copy"] + calls["copy_rows"] <= 32
+
+
+def test_a_model_that_returns_a_large_weight_is_padded(cpu):
+    source = model("(float[n, 4] x) => (float[n, 300] y, float[4, 300] w) { y = MatMul(x, w) }", w=floats(4, 300))
+    with open_session(source, cpu, buckets={"n": [8]}) as session:
+        session.warmup(x(5, 4))
+        assert_same(session.run(x(7, 4)), plain(source)(x(7, 4)))
+        assert session.stats()["replays"] == 1
+
+
+def test_guards_are_found_in_linear_memory():
+    def peak(count):
+        inputs = ", ".join(f"float[1] x{n}" for n in range(count))
+        sums = " ".join(f"s{n} = Add(s{n - 1}, x{n})" for n in range(1, count))
+        source = model(f"({inputs}) => (float[1] s{count - 1}) {{ s0 = Relu(x0) {sums} }}")
+        graph = ir.from_proto(onnx.load_from_string(source))
+        tracemalloc.start()
+        try:
+            find_guards(graph)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(800) < 8 * peak(200)
+
+
+@pytest.mark.gpu
+def test_a_build_does_not_share_a_cublas_workspace_with_the_graphs_that_are_replaying():
+    torch = pytest.importorskip("torch")
+    layers = [layer for _ in range(20) for layer in (torch.nn.Linear(8192, 64), torch.nn.Linear(64, 8192, bias=False))]
+    for layer in layers:  # long and thin, for kernels that need a workspace
+        torch.nn.init.orthogonal_(layer.weight, (8192 / 64) ** 0.25 / 3)
+    module, feed = torch.nn.Sequential(*layers).eval().cuda(), x(64, 8192)
+    with hr.Session(module, "cuda:0", example=feed, buckets=None, lanes=1) as session:
+        session.warmup(feed)
+        expected = session.run(feed)
+        for rows in range(48, 64):
+            session.router.scheduler.promote(
+                session.router.plan_for([sample := floats(rows, 8192, seed=rows)]).bucket, [sample]
+            )
+            while session.stats()["building"]:
+                assert_same(session.run(feed), expected, 0)
+        assert session.stats()["builds"] == 17
