@@ -183,3 +183,13 @@ def test_a_build_does_not_share_a_cublas_workspace_with_the_graphs_that_are_repl
             while session.stats()["building"]:
                 assert_same(session.run(feed), expected, 0)
         assert session.stats()["builds"] == 17
+
+
+def test_a_bad_first_request_does_not_end_the_padding_of_one_axis_among_several(cpu):
+    source = model("(float[n, 4] x, float[n, 4] z, float[m] u) => (float[n, 4] y, float[m] v) {y=Add(x, z) v=Relu(u)}")
+    with open_session(source, cpu, buckets={"n": [8]}) as session:
+        with pytest.raises(hr.InputError):
+            session.run(pair(3, 2) | {"u": floats(2)})
+        session.warmup()
+        repeat(session, source, [pair(n, n) | {"u": floats(2)} for n in (3, 4, 5)])
+        assert session.stats()["padded"]
