@@ -141,3 +141,15 @@ def a_closed_pipelines_requests_are_done(device):
         with hr.Pipeline([session]) as pipeline:
             y = pipeline.submit(filled(1), to="device", stream=device.stream()).result()["y"]
         expect(read(y) == 2)
+
+
+def a_guard_is_read_after_the_callers_stream_has_written_it(device):
+    text = "(float[8] x, float[1] k) => (float[n] y) { start = Cast<to = 7>(k)  y = Slice(x, start, end) }"
+    with open_session(model(text, end=np.array([8])), device) as session:
+        stream, values = device.stream(), np.arange(8, dtype=np.float32)
+        session.warmup({"x": values, "k": np.zeros(1, np.float32)})
+        k = device.upload(np.zeros(1, np.float32))
+        k.numpy()
+        device.driver.copy(k.address, (ones := ones_after(stream)).address, 4, stream.handle)
+        expect(session.run({"x": values, "k": k}, stream=stream)["y"].size == 7)
+        del ones

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import pytest
 
 import headrace as hr
-from headrace.buckets import scheduler, studies
+from headrace.buckets import capture, scheduler, studies
 from headrace.buckets.build import Build
 from headrace.buckets.builder import builder
 from headrace.models.onnx.specialise import find_guards
@@ -133,13 +133,18 @@ def test_a_build_that_fails_with_a_foreign_error_is_tried_ever_more_rarely(cpu, 
     assert 0 < len(tries) <= 6
 
 
-def test_a_padded_feature_map_is_not_cut_one_channel_at_a_time(cpu):
-    source = model("(float[1, 3, h, w] x) => (float[1, 512, h, w] y) { y = Conv(x, k) }", k=floats(512, 3, 1, 1))
-    with open_session(source, cpu) as session:
-        repeat(session, source, [x(1, 3, 9, 9), x(1, 3, 11, 10), x(1, 3, 10, 11)])
-        with cpu.driver.counting() as calls:
-            session.run(x(1, 3, 10, 11))
-    assert calls["copy"] + calls["copy_rows"] <= 32
+@pytest.mark.parametrize("to", ["host", "device"])
+def test_a_padded_feature_map_is_not_cut_one_channel_at_a_time(cpu, to):
+    text = "(float[1, 3, h, w] x) => (float[1, 512, h, w] y, float[1, 3, h, w] z) { y = Conv(x, k) z = Neg(x) }"
+    source, feed = model(text, k=floats(512, 3, 1, 1)), x(1, 3, 10, 11)
+    with open_session(source, cpu, buckets={"h": [16], "w": [16]}) as session:
+        session.warmup(feed)
+        for _ in range(3):
+            with cpu.driver.counting() as calls:
+                results = session.run(feed, to=to)
+            assert_same({name: y if to == "host" else y.numpy() for name, y in results.items()}, plain(source)(feed))
+        assert session.stats()["padded"] == 3
+    assert calls["copy"] + calls["copy_rows"] <= 8
 
 
 def test_a_model_that_returns_a_large_weight_is_padded(cpu):
@@ -193,3 +198,21 @@ def test_a_bad_first_request_does_not_end_the_padding_of_one_axis_among_several(
         session.warmup()
         repeat(session, source, [pair(n, n) | {"u": floats(2)} for n in (3, 4, 5)])
         assert session.stats()["padded"]
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_small_request_is_one_graph_with_its_copies(cpu, monkeypatch, where):
+    monkeypatch.setattr(capture, "_ENCLOSES", ("cuda", "cpu"))
+    monkeypatch.setattr(capture, "_SHORT_SECONDS", 10)
+    source = model("(float[n, 4] x) => (float[n, 4] y, float[n, 4] z) { y = Relu(x) z = Neg(x) }")
+    with open_session(source, cpu if where == "cpu" else hr.device(where), buckets=None) as session:
+        session.warmup(x(2, 4))
+        (bucket,) = session.router.table.built
+        assert bucket.programs[0].whole is not None
+        for outputs in (["z"], ["y", "z"]):
+            session.router.table.forget_plans()
+            for seed in range(12):
+                expected = plain(source)(feed := x(2, 4, seed=seed))
+                assert_same(session.run(feed, outputs=outputs), {name: expected[name] for name in outputs})
+            (plan,) = session.router.table.plans.values()
+            assert [prepared._whole for prepared in plan.prepared.values()] == [bucket.programs[0].whole[1]]

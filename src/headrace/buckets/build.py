@@ -76,7 +76,7 @@ class Build:
         references = [self._reference(sample, rewritten is not None) if verifies else None for sample in samples]
         yield None
         with self._blaming(rewritten if verifies else None), self._measuring():
-            instance = self._backend.instance(lane.capture_stream if lane else self._device.stream(), rewritten)
+            instance = self._backend.instance(lane.build_stream if lane else self._device.stream(), rewritten)
         names = [*self._names, *(rewritten.size_inputs if rewritten else ())]
         eager = EagerProgram(instance, names)
         obstacle = instance.obstacle

@@ -163,13 +163,14 @@ class Scheduler:
         return was_free
 
     def promote(self, bucket: Bucket, values: list[Any]) -> None:
+        sample = snapshot(values)  # first, since Ctrl-C here would leave the bucket claimed
         if self._claim(bucket):
-            self.add_job(self._build(bucket, snapshot(values), len(bucket.programs) + 1))
+            self.add_job(self._build(bucket, sample, len(bucket.programs) + 1))
 
     def _build(self, bucket: Bucket, sample: list[Any], lanes: int) -> Steps:
         try:
             yield from self._add_programs(bucket, [on_host(value) for value in sample], lanes)
-        except HeadraceError as error:
+        except Exception as error:
             log.debug("A build failed.", exc_info=error)
             bucket.fail(f"its build failed: {error}", is_own_fault=not self._was_interrupted(error))
             self._table.forget_plans()
@@ -259,7 +260,8 @@ class Scheduler:
             build.program(compiled, lane, verifies=verifies), seconds := [perf_counter() - started]
         )
         try:
-            if captures and table.limits.obstacle is not None:  # it was found meanwhile
+            was_evicted = not is_new and bucket.compiled is None
+            if was_evicted or (captures and table.limits.obstacle is not None):  # either happened meanwhile
                 raise _Dropped
             if vet is not None:
                 vet(build, program, compiled)
@@ -325,7 +327,7 @@ class Scheduler:
         except HeadraceError as error:
             log.debug("Memory was not given back after a build: %s", error)
 
-    def _was_interrupted(self, error: HeadraceError) -> bool:
+    def _was_interrupted(self, error: Exception) -> bool:
         if (is_interrupted := isinstance(error, CaptureInterruptedError)) and not self._warned:
             self._warned = True
             log.warning(

@@ -2,7 +2,9 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from headrace.backends.protocol import Backend
@@ -12,7 +14,7 @@ from headrace.buckets.evidence import Experiment
 from headrace.buckets.padding import Candidate, Padding, has_values
 from headrace.buckets.scheduler import Scheduler
 from headrace.buckets.table import Table
-from headrace.errors import HeadraceError, InputError, RewriteError
+from headrace.errors import InputError, RewriteError
 from headrace.runtime.request import on_host, snapshot
 from headrace.shapes.specs import Shape
 
@@ -44,11 +46,16 @@ class Studies:
     def note(self, shapes: tuple[Shape, ...], guards: Guards, values: list[Any]) -> None:
         """After a request of new shapes."""
         if self.is_due(shapes, guards):
-            if self._claim(guards):
-                self._scheduler.add_job(self._study_then_test(shapes, guards, snapshot(values)))
+            self._start(guards, partial(self._study_then_test, shapes, guards), values)
         elif (padding := self._table.padding(guards)) is not None and self._table.by_shape:
-            for candidate in filter(self._claim, padding.to_test(shapes)):
-                self._scheduler.add_job(self._test(padding, candidate, snapshot(values)))
+            for candidate in padding.to_test(shapes):
+                self._start(candidate, partial(self._test, padding, candidate), values)
+
+    def _start(self, subject: object, job: Callable[[list[Any]], Steps], values: list[Any]) -> None:
+        if subject not in self._running:
+            sample = snapshot(values)  # first, since Ctrl-C here would leave the subject claimed
+            if self._claim(subject):
+                self._scheduler.add_job(job(sample))
 
     def _claim(self, subject: object) -> bool:
         with self._starting:
@@ -68,7 +75,7 @@ class Studies:
             axes = [replace(axis, obstacle=str(error), no_rule=str(error)) for axis in table.declared.axes]
             padding = Padding(specs, axes, self._options)
         tried = [*self._doubtful.pop(guards, []), shapes]
-        if rewriter is not None and all(axis.no_rule for axis in padding.axes) and not self._options.lossy:
+        if rewriter is not None and any(axis.no_rule for axis in padding.axes) and not self._options.lossy:
             self._doubtful[guards] = tried
         padding.mask(warns=len(tried) == 1)
         table.studied[guards] = padding
@@ -87,7 +94,7 @@ class Studies:
     def _test(self, padding: Padding, candidate: Candidate, sample: list[Any]) -> Steps:
         try:
             candidate.decide(Experiment(self._backend, padding, candidate, list(map(on_host, sample))).judge())
-        except HeadraceError as error:
+        except Exception as error:
             candidate.note_failure(error)
         finally:
             self._scheduler.notice_obstacle()

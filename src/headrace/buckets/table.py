@@ -60,8 +60,8 @@ class Table:
 
     def forget_plans(self) -> None:
         """A plan that is being made from older facts lands in the table that this drops."""
-        self.plans = {}
         self.epoch += 1
+        self.plans = {}
 
     def set_built(self, buckets: Sequence[Bucket]) -> None:
         self.built = tuple(sorted(buckets, key=attrgetter("nbytes")))

@@ -367,16 +367,23 @@ static PyObject *inspect(PyObject *module, PyObject *arguments) {
         if (PyArray_DESCR(array) != wanted && !(PyArray_DescrCheck(wanted) && PyArray_EquivTypes(PyArray_DESCR(array), wanted)))
             goto other;
         __builtin_prefetch(PyArray_DIMS(array)), __builtin_prefetch(PyArray_DATA(array));
-        words += 1 + PyArray_NDIM(array);
+        words += 2 + PyArray_NDIM(array);
     }
     PyObject *key = PyBytes_FromStringAndSize(NULL, words * 8);
     if (!key) goto other;
-    int64_t *word = (int64_t *)PyBytes_AS_STRING(key);
+    int64_t *first = (int64_t *)PyBytes_AS_STRING(key), *word = first, *run = NULL;
     for (Py_ssize_t i = 0; i < count; i++) {
         PyArrayObject *array = (PyArrayObject *)PyList_GET_ITEM(arrays, i);
-        *word++ = PyArray_NDIM(array);
-        for (int axis = 0; axis < PyArray_NDIM(array); axis++) *word++ = PyArray_DIM(array, axis);
+        int rank = PyArray_NDIM(array), is_same = run && run[1] == rank;
+        for (int axis = 0; is_same && axis < rank; axis++) is_same = run[2 + axis] == PyArray_DIM(array, axis);
+        if (is_same) {
+            run[0]++;
+            continue;
+        }
+        run = word, *word++ = 1, *word++ = rank;
+        for (int axis = 0; axis < rank; axis++) *word++ = PyArray_DIM(array, axis);
     }
+    if (_PyBytes_Resize(&key, (word - first) * 8)) goto other;
     return Py_BuildValue("NN", key, arrays);
 other:
     Py_DECREF(arrays);

@@ -38,7 +38,7 @@ class Lane:
         self._arena: Callable[[], Arena | None] = lambda: None
 
     @cached_property
-    def capture_stream(self) -> Stream:
+    def build_stream(self) -> Stream:
         """Where its graphs are warmed and recorded, so that a build holds up no request."""
         stream: Stream = self.stream.device.stream()
         return stream

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from math import prod
 from time import perf_counter
 from typing import NamedTuple
@@ -23,9 +24,10 @@ from headrace.runtime.inputs import put
 from headrace.runtime.pending import Pending, Results
 from headrace.runtime.request import Want
 from headrace.shapes.layout import Layout, Place
-from headrace.shapes.padding import Rows, corner_copies
+from headrace.shapes.padding import Rows, corner_copies, cuts_in_turn
 from headrace.shapes.specs import Array, DType, Shape
 
+_MOST_PIECES = 8
 _LARGEST_GAP = 64 << 10
 """Downloading this much that nobody wants takes less time than one more copy."""
 
@@ -41,6 +43,14 @@ class Output(NamedTuple):
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.place.dtype.itemsize
+
+    def moved(self, offset: int, allocated: Shape) -> "Output":
+        return self._replace(place=Place(offset, allocated, self.place.dtype))
+
+    def has_many_pieces(self) -> bool:
+        if self.shape == self.place.shape:
+            return False
+        return any(islice(corner_copies(self.shape, self.shape, self.place.shape, 1), _MOST_PIECES, None))
 
     def copies(self, target: int = 0) -> list[Rows]:
         if self.shape == self.place.shape:  # worth a short cut, since an eager run asks each time
@@ -80,7 +90,12 @@ class Readout:
 
     def __init__(self, outputs: Mapping[str, Output], want: Want, one_block: bool) -> None:
         self.want = want
-        self.on_host = on_host = [outputs[name] for name in want.host]
+        self.on_host = [outputs[name] for name in want.host]
+        self.in_pieces = [outputs[name] for name in want.names if outputs[name].has_many_pieces()]
+        self._outputs = outputs
+        if self.in_pieces:  # `start` joins them, so only their sizes count here
+            outputs = {**outputs, **{output.name: output.moved(0, output.shape) for output in self.in_pieces}}
+        on_host = [outputs[name] for name in want.host]
         small = [output for output in on_host if 0 < output.nbytes < LEASE_FROM]
         self.small = _parcel(small, one_block) if small else None
         self.large = [_parcel([output], one_block) for output in on_host if output.nbytes >= LEASE_FROM]
@@ -91,6 +106,8 @@ class Readout:
 
     def start(self, base: int, held: list[Memory], batch: Batch, pools: Pools, blocks: bool = False) -> "OnDevice":
         """Queue the copies, then the request's one event, which also becomes the last use of all that is `held`."""
+        if self.in_pieces:
+            return self._joined(base, held, batch, pools).start(0, held, batch, pools, blocks)
         landings, tensors, stream = [], {}, batch.stream
         for parcel in self.parcels:
             source = base
@@ -111,6 +128,19 @@ class Readout:
         for tensor in tensors.values():
             tensor.ready = done
         return OnDevice(self, done, tensors, landings, held, pools)
+
+    def _joined(self, base: int, held: list[Memory], batch: Batch, pools: Pools) -> "Readout":
+        """Cut one axis at a time on the device, which takes a copy for each axis and not for each channel."""
+        outputs = {name: o.moved(base + o.place.offset, o.place.shape) for name, o in self._outputs.items()}
+        for name, place, shape in self.in_pieces:
+            for step in cuts_in_turn(shape, place.shape):
+                part = outputs[name]._replace(shape=step)
+                held.append(scratch := pools.device.take(part.nbytes, batch.stream))
+                put(part.copies(), scratch.address, 0, batch)
+                outputs[name] = part.moved(scratch.address, step)
+        readout = Readout(outputs, self.want, one_block=False)
+        readout.on_host = self.on_host
+        return readout
 
 
 @dataclass(slots=True)

@@ -11,13 +11,14 @@ import numpy as np
 from headrace.check.watch import watch
 from headrace.device.batch import Batch
 from headrace.device.native_batch import NativeBatch, open_batch
-from headrace.device.pool import Lease, Pools
+from headrace.device.pool import Lease, Pools, pinned_lease
 from headrace.device.staging import clone
 from headrace.runtime.inputs import put
 from headrace.runtime.pending import Pending, Results
 from headrace.runtime.placement import Placement
 from headrace.runtime.program import GraphProgram, Program
 from headrace.runtime.request import Want
+from headrace.runtime.steps import Launch
 from headrace.runtime.stopwatch import Timings
 
 
@@ -38,13 +39,13 @@ class Prepared:
     ) -> None:
         self._program, self._pools, self._timings, self._sizes = program, pools, timings, placement.sizes
         self._packing, (self._parcel,) = placement.packing, placement[want].parcels
-        self._address, self._uses, self._start = (
-            block.address,
-            block.uses,
-            program.replay.outputs - program.replay.inputs,
-        )
+        self._start = landing = program.replay.outputs - program.replay.inputs
+        self._whole: Launch | None = None
+        if program.whole is not None and (download := self._parcel.download[0]).rows == 1:
+            (block, self._whole), landing = program.whole, landing + download.source
+        self._address, self._uses = block.address, block.uses
         self._views = [
-            (name, np.ndarray(shape, dtype, block.block.view, self._start + offset))
+            (name, np.ndarray(shape, dtype, block.block.view, landing + offset))
             for name, shape, dtype, offset in self._parcel.items
         ]
         self._values: list[Any] = []
@@ -52,10 +53,12 @@ class Prepared:
 
     def _list(self) -> Batch:
         replay, packing, batch = self._program.replay, self._packing, open_batch(self._program.lane.stream)
-        packing.gather(self._values, self._address, packing.size, replay.inputs, batch, self._pools.traffic)
-        for step in replay.steps:
+        target = 0 if self._whole else replay.inputs
+        packing.gather(self._values, self._address, packing.size, target, batch, self._pools.traffic)
+        for step in [self._whole] if self._whole else replay.steps:
             step.add_to(batch)
-        put(self._parcel.download, self._address + self._start, replay.outputs, batch)
+        if self._whole is None:
+            put(self._parcel.download, self._address + self._start, replay.outputs, batch)
         if type(batch) is NativeBatch:  # any other has made its calls by now
             self._listed = batch
         return batch
@@ -65,6 +68,9 @@ class Prepared:
         lane, timings, traffic = self._program.lane, self._timings, self._pools.traffic
         if timings.countdown <= 1 or watch.observers or lane.lock.locked():
             return None
+        for index in self._packing.large:
+            if pinned_lease(values[index]):  # it is quicker to upload that from where it is
+                return None
         with lane.lock:
             # The lock and the lane's finished event make the pinned block ours, and the open program keeps it.
             if (last := lane.last) is None or not last.finished or self._program.instance is None:
@@ -75,6 +81,7 @@ class Prepared:
             lane.last = self._uses[stream] = done = (self._listed or self._list()).submit(True)
             self._values.clear()
             timings.countdown -= 1
+            traffic.uploads += self._whole is not None
             traffic.downloads += 1
             self._pools.wait(done)
             finished = _Finished()
@@ -87,6 +94,6 @@ def prepare(program: Program, placement: Placement, want: Want, pools: Pools, ti
     readout, arena = placement[want], program.arena
     if not isinstance(program, GraphProgram) or program.mapped or arena is None or arena.pinned is None:
         return None
-    if readout.small is None or readout.small.packing or readout.large or readout.empty or placement.packing.large:
+    if readout.small is None or readout.small.packing or readout.large or readout.empty or readout.in_pieces:
         return None
     return Prepared(program, arena.pinned, placement, want, pools, timings)

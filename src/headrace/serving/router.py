@@ -121,6 +121,8 @@ class Router:
                 return self.plain.start(converted, want, caller_stream, blocks)
             values = [converted[name] for name in self._names]
             on_device = [index for index, value in enumerate(values) if isinstance(value, Tensor)]
+        if caller_stream is not None and any(index in on_device for index in self.table.guards.seen):
+            caller_stream.synchronize()  # the host reads a guard, and the caller's work may still be writing it
         plan = self.plan_for(values)
         self.requests += 1
         pending = self._run(plan, Request(values, want, on_device, caller_stream, blocks))
@@ -130,7 +132,7 @@ class Router:
 
     def needs_plain(self, converted: Mapping[str, Any]) -> bool:
         if len(converted) > len(self._names):
-            self.overridden = next(name for name in converted if name not in self._names)
+            self.overridden = min(converted.keys() - self._names)
             return True
         return self.traits.plain_reason is not None
 

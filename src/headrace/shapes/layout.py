@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from math import prod
 
 from headrace.shapes.padding import Fill
@@ -59,4 +60,7 @@ def read_table(table: bytes) -> Iterator[tuple[int, int, bytes, frozenset[int], 
 
 def shape_key(shapes: Iterable[Shape]) -> bytes:
     """Equal for equal shapes, and quick to hash. The native module writes the same bytes."""
-    return array("q", [word for shape in shapes for word in (len(shape), *shape)]).tobytes()
+    words: list[int] = []
+    for shape, run in groupby(shapes):  # wide models have hundreds of inputs, and most are alike
+        words += (len(list(run)), len(shape), *shape)
+    return array("q", words).tobytes()

@@ -75,6 +75,11 @@ def corner_copies(region: Shape, target: Shape, source: Shape, itemsize: int) ->
         yield Rows(to, target_pitch, start, source_pitch, width, rows)
 
 
+def cuts_in_turn(region: Shape, source: Shape) -> list[Shape]:
+    """The shapes on the way from `source` to its first `region`, one axis at a time. Each step is a single copy."""
+    return [(*region[: axis + 1], *source[axis + 1 :]) for axis in range(len(region)) if region[axis] != source[axis]]
+
+
 def repeat_copies(real: Shape, padded: Shape, itemsize: int, constant_axes: Set[int]) -> Iterator[Rows]:
     """Copies within a padded tensor, to be made in order, that repeat its last real row by doubling."""
     for axis, (filled, size) in enumerate(zip(real, padded, strict=True)):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -16,6 +17,8 @@ from headrace.device.tensor import Tensor
 from headrace.errors import CaptureError
 from headrace.models.torch.tensors import CPU, Named, copies, lend, running_on, view
 from headrace.shapes.specs import Array
+
+_recorded_on: WeakKeyDictionary[Stream, Stream] = WeakKeyDictionary()
 
 
 @model_calls.mark
@@ -52,17 +55,17 @@ class TorchInstance:
         return model.pick(results, outputs)
 
     def bind(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Callable[[], None]:
-        model, stream, audition = self._model, self.stream, self._audition
+        model, audition = self._model, self._audition
         if audition is None:
             raise CaptureError("a PyTorch model must have run on an instance before it is bound")
         forward = self._compiled or model.forward
         guise = as_if_captured if audition.asks else nullcontext
-        with running_on(model.where, stream):
+        with running_on(model.where, self.stream):
             sources = {name: view(tensor, model.where) for name, tensor in inputs.items()}
             targets = {name: view(tensor, model.where) for name, tensor in outputs.items()}
 
         def run() -> None:
-            with running_on(model.where, stream), guise():
+            with running_on(model.where, self.stream), guise():
                 # A build runs it several times over one upload.
                 results = forward({n: t.clone() for n, t in sources.items()} if audition.writes_inputs else sources)
                 for (name, target), result in zip(targets.items(), model.pick(results, list(targets)), strict=True):
@@ -72,12 +75,20 @@ class TorchInstance:
                 if not any(target.numel() for target in targets.values()):
                     torch.zeros(1, device=model.where)  # PyTorch warns of a graph with no kernel
 
-        return lambda: stream.device.driver.enqueue(run, stream.handle)
+        return lambda: self.stream.device.driver.enqueue(run, self.stream.handle)
 
     def capture(self, run: Callable[[], None]) -> Graph:
         if (where := self._model.where) == CPU:
             return DriverGraph(run, self.stream)
-        graph = TorchGraph(run, self.stream, where)
+        # A graph keeps its stream's cuBLAS workspace, which the eager runs of later builds must not write to.
+        eager = self.stream
+        if eager not in _recorded_on:
+            _recorded_on[eager] = eager.device.stream()
+        self.stream = _recorded_on[eager]
+        try:
+            graph = TorchGraph(run, self.stream, where)
+        finally:
+            self.stream = eager
         self._graph_bytes += graph.nbytes
         return graph
 

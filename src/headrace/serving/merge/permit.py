@@ -75,8 +75,8 @@ class Permit:
             return
         self._asked += 1
         if (now or self._asked > self._due) and not self._testing and all(value.size for value in values):
-            self._testing = True
-            self._router.scheduler.add_job(self._test(snapshot(values)))
+            sample, self._testing = snapshot(values), True
+            self._router.scheduler.add_job(self._test(sample))
 
     def _test(self, sample: list[Any]) -> Steps:
         router, shapes = self._router, tuple(value.shape for value in sample)

@@ -1,6 +1,7 @@
 """Finds the small inputs whose values decide a branch or a size."""
 
 import math
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
@@ -23,21 +24,19 @@ _DECIDING = {
 }
 """The inputs that decide an operator's output shape, or that a GPU engine reads on the host."""
 
-_Sources = frozenset[str] | None
-"""The small inputs that a value is computed from, besides constants and shapes. None if it needs other data too."""
-
 
 def find_guards(model: ir.Model) -> tuple[str, ...]:
     """Their names, in the model's order. An input is left out if what it decides also depends on larger data."""
     graph = inlined(model).graph
-    sources: dict[ir.Value, _Sources] = {
-        value: frozenset([value.name or ""]) if _is_small(value) else None
-        for value in graph.inputs
-        if value.const_value is None
-    }
-    found: set[str] = set()
-    _walk(graph, sources, found)
-    return tuple(value.name for value in graph.inputs if value.name is not None and value.name in found)
+    large = {value for value in graph.inputs if value.const_value is None and not _is_small(value)}
+    reads: dict[ir.Node, list[ir.Value]] = {}
+    waiting = list(_deciding(graph, large, reads))
+    reached = set(waiting)
+    while waiting:
+        if (node := waiting.pop().producer()) is not None:
+            waiting += (new := [value for value in reads.pop(node, ()) if value not in reached])
+            reached.update(new)
+    return tuple(value.name for value in graph.inputs if value.name and value in reached and value.const_value is None)
 
 
 def _is_small(value: ir.Value) -> bool:
@@ -47,18 +46,18 @@ def _is_small(value: ir.Value) -> bool:
     return is_static and math.prod(value.shape.numpy()) <= _LARGEST_GUARD
 
 
-def _walk(graph: ir.Graph, sources: dict[ir.Value, _Sources], found: set[str]) -> None:
-    def of(*values: ir.Value | None) -> _Sources:
-        each = [sources.get(value, frozenset()) for value in values if value is not None]
-        return None if None in each else frozenset().union(*filter(None, each))
-
+def _deciding(graph: ir.Graph, large: set[ir.Value], reads: dict[ir.Node, list[ir.Value]]) -> Iterator[ir.Value]:
+    """The deciding values that need no large data. Fills in the values that need some, and what each node reads."""
     for node in graph:
-        found |= (
-            of(*(node.inputs[index] for index in _DECIDING.get(node.op_type, ()) if index < len(node.inputs))) or set()
-        )
-        read = [] if node.op_type in ("Shape", "Size") else list(node.inputs)
+        indexes = _DECIDING.get(node.op_type, ())
+        deciding = [value for index, value in enumerate(node.inputs) if index in indexes and value is not None]
+        if large.isdisjoint(deciding):
+            yield from deciding
+        read = [] if node.op_type in ("Shape", "Size") else [value for value in node.inputs if value is not None]
         for inner in subgraphs(node):
-            sources.update(dict.fromkeys(inner.inputs))
-            _walk(inner, sources, found)
+            large.update(inner.inputs)
+            yield from _deciding(inner, large, reads)
             read.extend(inner.outputs)
-        sources.update(dict.fromkeys(node.outputs, of(*read)))
+        reads[node] = read
+        if not large.isdisjoint(read):
+            large.update(node.outputs)

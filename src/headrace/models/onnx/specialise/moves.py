@@ -104,6 +104,7 @@ def _agree(g: Graph, tensors: list[Tensor], places: list[tuple[int, int]], stret
     if len(set(dims)) < 2:
         return dims[0] if dims else 1
     if stretches and len(set(map(at_sample, dims))) > 1:
+        g.depend(dims, "broadcasts it against another size")
         for (number, axis), dim in zip(places, dims, strict=True):
             if at_sample(dim) == 1:
                 tensors[number] = conform(g, tensors[number], axis, 1)

@@ -79,7 +79,8 @@ class Trace:
                 _check(value, shape, true)
                 dims: list[Size] = list(shape)
                 for axis in range(len(shape)):
-                    wanted = is_dynamic(value, axis) if padded is None else (name, axis) in padded
+                    is_free = value.shape is not None and is_dynamic(value, axis)  # or else the rank may change too
+                    wanted = is_free if padded is None else (name, axis) in padded
                     if wanted and name not in guards:
                         dims[axis] = self._member(value, axis, shape[axis], true[axis])
                 self.inputs[value] = Tensor(value.dtype or ir.DataType.UNDEFINED, tuple(dims), name=name)
