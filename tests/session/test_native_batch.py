@@ -17,7 +17,7 @@ from headrace.device import native_batch, staging
 from headrace.device.batch import Batch
 from headrace.device.native_batch import NativeBatch, open_batch
 from headrace.device.pool import Traffic
-from headrace.runtime import program
+from headrace.runtime import prepared, program
 from headrace.shapes.layout import Layout
 from tests.engines.migraphx.library import LATEST, Fake
 from tests.models import floats, model
@@ -88,6 +88,7 @@ def test_a_warm_request_gives_up_the_gil_once(bare, monkeypatch, shape, how):
         assert releases(lambda: session.run(feed)) == ["NativeBatch.submit"]
         assert [session.stats()[key] - before[key] for key in ("replays", "host_waits")] == [200, 200]
         monkeypatch.setattr(program, "open_batch", Batch)
+        monkeypatch.setattr(prepared.Prepared, "run", lambda *_: None)
         assert len(releases(lambda: session.run(feed))) > 1
 
 

@@ -202,7 +202,7 @@ def test_a_bad_first_request_does_not_end_the_padding_of_one_axis_among_several(
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_a_small_request_is_one_graph_with_its_copies(cpu, monkeypatch, where):
-    monkeypatch.setattr(capture, "_ENCLOSES", ("cuda", "cpu"))
+    monkeypatch.setattr(capture, "_gains_from_one_graph", lambda _: True)
     monkeypatch.setattr(capture, "_SHORT_SECONDS", 10)
     source = model("(float[n, 4] x) => (float[n, 4] y, float[n, 4] z) { y = Relu(x) z = Neg(x) }")
     with open_session(source, cpu if where == "cpu" else hr.device(where), buckets=None) as session:

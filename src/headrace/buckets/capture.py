@@ -19,6 +19,7 @@ from headrace.buckets.verify import first_difference
 from headrace.check.spans import Span
 from headrace.device.batch import Batch
 from headrace.device.device import LEASE_FROM
+from headrace.device.native_batch import NativeBatch, open_batch
 from headrace.device.pool import Lease, Pools
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
@@ -38,8 +39,6 @@ from headrace.shapes.padding import Fill, pad
 
 _WARM_RUNS = 3
 _SHORT_SECONDS, _SMALL_BYTES = 1e-3, 1 << 20
-_ENCLOSES = ("cuda",)
-"""The drivers on which a copy has been measured to be quicker inside a graph than beside it."""
 log = logging.getLogger("headrace")
 
 
@@ -93,11 +92,11 @@ class Capture:
             elif self._is_small(program):
                 yield from self._enclose(program, private)
         except BaseException:
-            self._eager.close()
-            program.close()
-            raise
-        finally:
             private.close()
+            program.close()  # first, since a replay may still be using the instance
+            self._eager.close()
+            raise
+        private.close()
         self._eager.instance = None
         return program
 
@@ -162,8 +161,8 @@ class Capture:
 
     def _is_small(self, program: GraphProgram) -> bool:
         is_short = self._compiled.device_seconds < _SHORT_SECONDS and self._size <= _SMALL_BYTES
-        is_exact = not self._placement.sizes and self._outputs.size < LEASE_FROM
-        return is_short and is_exact and program.lane.stream.device.driver.kind in _ENCLOSES
+        is_exact = not self._placement.cuts and self._outputs.size < LEASE_FROM
+        return is_short and is_exact and _gains_from_one_graph(program.lane.stream)
 
     def _enclose(self, program: GraphProgram, private: Launch) -> Generator[bool | None, None, None]:
         """Record it again with both copies, which saves a short request about a tenth of its time."""
@@ -256,6 +255,11 @@ class _Upload:
 
     def add_to(self, batch: Batch) -> None:
         self._packing.load(self._arrays, (), False, self._target, batch, self._pools)
+
+
+def _gains_from_one_graph(stream: Stream) -> bool:
+    """It has been measured only on CUDA. A driver that is being watched must see each copy."""
+    return stream.device.driver.kind == "cuda" and type(open_batch(stream)) is NativeBatch
 
 
 def _no_mark(stream: Stream) -> None:

@@ -35,7 +35,7 @@ class SavedGraphs:
 
     def __init__(self, source: ir.Model, stores: Sequence[Store]) -> None:
         self._stores, self._weights = stores, [tensor for tensor, _ in tensors_in(source)]
-        self._numbers = {id(tensor): number for number, tensor in enumerate(self._weights)}
+        self._numbers = {_identity(tensor): number for number, tensor in enumerate(self._weights)}
         proto = self._without_weights(source)
         proto.opset_import.sort(key=lambda opset: opset.domain)  # ONNX Runtime lists these three in any order
         for graph in graphs(proto.graph):
@@ -70,7 +70,7 @@ class SavedGraphs:
         """In place of each is an empty tensor, whose doc string is the weight's number."""
         model = model.clone()
         for tensor, replace in tensors_in(model):
-            if (number := self._numbers.get(id(tensor))) is not None:
+            if (number := self._numbers.get(_identity(tensor))) is not None:
                 empty = onnx.TensorProto(dims=tensor.shape.numpy(), data_type=tensor.dtype, doc_string=str(number))
                 replace(ir.serde.TensorProtoTensor(empty))
         return ir.to_proto(model)
@@ -86,6 +86,10 @@ class SavedGraphs:
         if screen.capture_obstacle(model) is not None:
             raise ValueError("no build would check it, so none such is saved")
         return Specialised.from_json(model, body["sizes"])
+
+
+def _identity(tensor: ir.TensorProtocol) -> object:
+    return (tensor.path, tensor.offset, tensor.length) if isinstance(tensor, ir.ExternalTensor) else id(tensor)
 
 
 def tensors_in(model: ir.Model) -> Iterator[tuple[ir.TensorProtocol, Callable[[ir.TensorProtocol], object]]]:

@@ -98,7 +98,7 @@ class Export:
         if tensor.allocated is not None:
             value = self._value(tensor.allocated)
         elif tensor.weight is not None and (tensor.name is not None or tensor.read() is None):
-            value = self._weight(tensor.weight, tensor.name, self._initializers)
+            value = self._weight(tensor.weight, tensor.name, self._initializers, self._nodes)
         elif tensor.carried():
             assert tensor.data is not None
             places = [self.slots.setdefault(size, len(self.slots)) for size in tensor.data.ravel().tolist()]
@@ -113,12 +113,18 @@ class Export:
         self._values[tensor] = value
         return value
 
-    def _weight(self, weight: ir.TensorProtocol, name: str | None, initializers: list[ir.Value]) -> ir.Value:
-        """Saving a model renames each initializer's tensor, which is shared. So one with a new name is a new tensor."""
+    def _weight(
+        self, weight: ir.TensorProtocol, name: str | None, initializers: list[ir.Value], nodes: list[ir.Node]
+    ) -> ir.Value:
+        """Saving a model renames each initializer's tensor, which is shared. So one with a new name is a Constant."""
         value = self._fresh(name)
-        if value.name != name:
-            weight = copy(weight)
-        initializers.append(_holding(value, weight))
+        if value.name == name:
+            initializers.append(_holding(value, weight))
+        elif isinstance(weight, ir.ExternalTensor):  # only an initializer may lie in a file
+            initializers.append(_holding(value, copy(weight)))
+        else:
+            attributes, name = [ir.AttrTensor("value", weight)], self._node_name(None, "Constant")
+            nodes.append(ir.Node("", "Constant", [], attributes, outputs=[value], name=name))
         return value
 
     def _attributes(self, attributes: Iterable[ir.Attr], scope: Mapping[ir.Value, ir.Value]) -> list[ir.Attr]:
@@ -145,7 +151,7 @@ class Export:
             copy(value).shape = None if value.shape is None else value.shape.copy()
         for value in graph.initializers.values():
             if value not in scope and value.const_value is not None:
-                scope[value] = self._weight(value.const_value, value.name, initializers)
+                scope[value] = self._weight(value.const_value, value.name, initializers, nodes)
         for node in graph:
             inputs = [None if value is None else scope[value] for value in node.inputs]
             attributes = self._attributes(node.attributes.values(), scope)
