@@ -106,6 +106,6 @@ def a_cuda_graphs_table_is_copied_before_its_engine_frees_it(device):
         MemcpyKind=SimpleNamespace(cudaMemcpyDeviceToDevice=None),
     )
     cuda = SimpleNamespace(_api=api, _call=lambda name, *a: calls[name](*a), allocate=driver.allocate, copy=driver.copy)
-    cuda._is_ours = lambda _: False
+    cuda._pinned = {}
     CudaDriver._adopt_tables(cuda, "graph", [], stream.handle)
     driver.free_pinned(table)

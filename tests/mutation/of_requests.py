@@ -50,13 +50,6 @@ def a_prepared_request_is_read_after_its_download(device, monkeypatch):
         expect([session.run(filled(n))["y"] == n + 1 for n in range(8)])
 
 
-def a_graph_with_its_copies_is_checked_after_it_has_run(device, monkeypatch):
-    monkeypatch.setattr(capture, "_gains_from_one_graph", lambda _: True)
-    monkeypatch.setattr(capture, "_SHORT_SECONDS", 10)
-    with _warm(device, buckets=None) as session:
-        expect(session.router.table.built[0].programs[0].whole is not None)
-
-
 def a_request_follows_the_writer_of_its_input(device):
     with open_session(add_one(), device, graphs=False) as session:
         expect(session.run({"x": device.upload(ONES)})["y"] == 2)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import pytest
 
 import headrace as hr
-from headrace.buckets import capture, scheduler, studies
+from headrace.buckets import scheduler, studies
 from headrace.buckets.build import Build
 from headrace.buckets.builder import builder
 from headrace.models.onnx.specialise import find_guards
@@ -198,21 +198,3 @@ def test_a_bad_first_request_does_not_end_the_padding_of_one_axis_among_several(
         session.warmup()
         repeat(session, source, [pair(n, n) | {"u": floats(2)} for n in (3, 4, 5)])
         assert session.stats()["padded"]
-
-
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_a_small_request_is_one_graph_with_its_copies(cpu, monkeypatch, where):
-    monkeypatch.setattr(capture, "_gains_from_one_graph", lambda _: True)
-    monkeypatch.setattr(capture, "_SHORT_SECONDS", 10)
-    source = model("(float[n, 4] x) => (float[n, 4] y, float[n, 4] z) { y = Relu(x) z = Neg(x) }")
-    with open_session(source, cpu if where == "cpu" else hr.device(where), buckets=None) as session:
-        session.warmup(x(2, 4))
-        (bucket,) = session.router.table.built
-        assert bucket.programs[0].whole is not None
-        for outputs in (["z"], ["y", "z"]):
-            session.router.table.forget_plans()
-            for seed in range(12):
-                expected = plain(source)(feed := x(2, 4, seed=seed))
-                assert_same(session.run(feed, outputs=outputs), {name: expected[name] for name in outputs})
-            (plan,) = session.router.table.plans.values()
-            assert [prepared._whole for prepared in plan.prepared.values()] == [bucket.programs[0].whole[1]]

@@ -18,8 +18,6 @@ from headrace.buckets.builder import CAPTURE
 from headrace.buckets.verify import first_difference
 from headrace.check.spans import Span
 from headrace.device.batch import Batch
-from headrace.device.device import LEASE_FROM
-from headrace.device.native_batch import NativeBatch, open_batch
 from headrace.device.pool import Lease, Pools
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
@@ -38,7 +36,6 @@ from headrace.shapes.layout import ALIGNMENT
 from headrace.shapes.padding import Fill, pad
 
 _WARM_RUNS = 3
-_SHORT_SECONDS, _SMALL_BYTES = 1e-3, 1 << 20
 log = logging.getLogger("headrace")
 
 
@@ -79,6 +76,7 @@ class Capture:
         yield CAPTURE
         with self._measuring():
             yield from record(launch, self._instance, private.call)
+        private.close()
         outputs = arena.block.address + self._start
         program = GraphProgram(lane, self._instance, self._eager.working_memory, arena, launch, outputs)
         try:
@@ -89,14 +87,10 @@ class Capture:
                 self._compiled.device_seconds = self._time(program)
             if maps:
                 yield from self._map(program)
-            elif self._is_small(program):
-                yield from self._enclose(program, private)
         except BaseException:
-            private.close()
             program.close()  # first, since a replay may still be using the instance
             self._eager.close()
             raise
-        private.close()
         self._eager.instance = None
         return program
 
@@ -159,51 +153,6 @@ class Capture:
             for event in events:
                 driver.destroy_event(event)
 
-    def _is_small(self, program: GraphProgram) -> bool:
-        is_short = self._compiled.device_seconds < _SHORT_SECONDS and self._size <= _SMALL_BYTES
-        is_exact = not self._placement.cuts and self._outputs.size < LEASE_FROM
-        return is_short and is_exact and _gains_from_one_graph(program.lane.stream)
-
-    def _enclose(self, program: GraphProgram, private: Launch) -> Generator[bool | None, None, None]:
-        """Record it again with both copies, which saves a short request about a tenth of its time."""
-        block, replay, lane = self._pools.pinned.take(self._size), program.replay, program.lane
-        instance, compute = self._instance, program.launches[0].call
-        assert compute is not None
-
-        def call() -> None:
-            batch = Batch(instance.stream)
-            batch.copy(replay.inputs, block.address, self._packing.size)
-            compute()
-            batch.copy(block.address + self._start, replay.outputs, self._outputs.size)
-
-        results = {
-            name: np.ndarray(place.shape, place.dtype, block.block.view, self._start + place.offset)
-            for name, place in self._compiled.outputs.items()
-        }
-        poisoning = _Upload(self._outputs, list(map(poison, self._expected.values())), replay.outputs, self._pools)
-        stale = _Upload(self._packing, list(map(poison, self._request.values)), replay.inputs, self._pools)
-        program.launches.append(launch := Launch(call, [], []))
-        try:
-            yield CAPTURE
-            with self._measuring():
-                yield from record(launch, instance, private.call)
-            yield None
-            for name, view in results.items():
-                view[...] = poison(self._expected[name])
-            batch = Batch(lane.stream)
-            self._packing.gather(self._request.values, block.address, self._packing.size, 0, batch, self._pools.traffic)
-            with lane.lock:
-                lane.move_to(lane.stream, batch)
-                for step in (poisoning, stale, launch):
-                    step.add_to(batch)
-                lane.last = block.uses[lane.stream] = done = batch.submit()
-            self._pools.wait(done)
-            self._compare(dict(results))
-        except CaptureError as error:
-            log.debug("A graph was not recorded with its copies.", exc_info=error)
-        else:
-            program.whole = block, launch
-
     def _map(self, program: GraphProgram) -> Generator[bool | None, None, None]:
         """The shape is the same, so the instance's first graph stays valid. If this one fails, requests are copied."""
         assert program.instance is not None
@@ -255,11 +204,6 @@ class _Upload:
 
     def add_to(self, batch: Batch) -> None:
         self._packing.load(self._arrays, (), False, self._target, batch, self._pools)
-
-
-def _gains_from_one_graph(stream: Stream) -> bool:
-    """It has been measured only on CUDA. A driver that is being watched must see each copy."""
-    return stream.device.driver.kind == "cuda" and type(open_batch(stream)) is NativeBatch
 
 
 def _no_mark(stream: Stream) -> None:

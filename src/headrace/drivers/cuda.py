@@ -84,9 +84,6 @@ class CudaDriver(GpuDriver):
     def _allow_during_captures(self) -> None:
         self._call("ThreadExchangeStreamCaptureMode", self._api.StreamCaptureMode(RELAXED))
 
-    def _is_ours(self, address: int) -> bool:
-        return any(0 <= address - start < size for start, size in list(self._pinned.items()))
-
     def _adopt_tables(self, graph: Any, tables: list[int], stream: int) -> None:
         # Some kernels upload a table from pinned memory that their engine later frees; a replay would read it again.
         api = self._api
@@ -103,12 +100,12 @@ class CudaDriver(GpuDriver):
             from_memory, to_memory = (self._call("PointerGetAttributes", end).type for end in (source, target))
             if from_memory == to_memory == api.MemoryType.cudaMemoryTypeDevice:
                 continue
-            if self._is_ours(source) or self._is_ours(target):
-                continue  # a request's own data, which each replay must copy afresh
             is_flat = copy.extent.height <= 1 and copy.extent.depth <= 1
             from_pinned = from_memory == api.MemoryType.cudaMemoryTypeHost
             if not (is_flat and from_pinned and to_memory == api.MemoryType.cudaMemoryTypeDevice):
                 raise CaptureError("the engine copies through host memory during a run")
+            if any(0 <= source - start < size for start, size in list(self._pinned.items())):
+                continue  # a mapped input of ours, which each replay must read afresh
             uploads.append((node, target, source, copy.extent.width))
         if not uploads:
             return

@@ -18,7 +18,6 @@ from headrace.runtime.pending import Pending, Results
 from headrace.runtime.placement import Placement
 from headrace.runtime.program import GraphProgram, Program
 from headrace.runtime.request import Want
-from headrace.runtime.steps import Launch
 from headrace.runtime.stopwatch import Timings
 
 
@@ -39,13 +38,13 @@ class Prepared:
     ) -> None:
         self._program, self._pools, self._timings, self._sizes = program, pools, timings, placement.sizes
         self._packing, (self._parcel,) = placement.packing, placement[want].parcels
-        self._start = landing = program.replay.outputs - program.replay.inputs
-        self._whole: Launch | None = None
-        if program.whole is not None and (download := self._parcel.download[0]).rows == 1:
-            (block, self._whole), landing = program.whole, landing + download.source
-        self._address, self._uses = block.address, block.uses
+        self._address, self._uses, self._start = (
+            block.address,
+            block.uses,
+            program.replay.outputs - program.replay.inputs,
+        )
         self._views = [
-            (name, np.ndarray(shape, dtype, block.block.view, landing + offset))
+            (name, np.ndarray(shape, dtype, block.block.view, self._start + offset))
             for name, shape, dtype, offset in self._parcel.items
         ]
         self._values: list[Any] = []
@@ -53,12 +52,10 @@ class Prepared:
 
     def _list(self) -> Batch:
         replay, packing, batch = self._program.replay, self._packing, open_batch(self._program.lane.stream)
-        target = 0 if self._whole else replay.inputs
-        packing.gather(self._values, self._address, packing.size, target, batch, self._pools.traffic)
-        for step in [self._whole] if self._whole else replay.steps:
+        packing.gather(self._values, self._address, packing.size, replay.inputs, batch, self._pools.traffic)
+        for step in replay.steps:
             step.add_to(batch)
-        if self._whole is None:
-            put(self._parcel.download, self._address + self._start, replay.outputs, batch)
+        put(self._parcel.download, self._address + self._start, replay.outputs, batch)
         if type(batch) is NativeBatch:  # any other has made its calls by now
             self._listed = batch
         return batch
@@ -81,7 +78,6 @@ class Prepared:
             lane.last = self._uses[stream] = done = (self._listed or self._list()).submit(True)
             self._values.clear()
             timings.countdown -= 1
-            traffic.uploads += self._whole is not None
             traffic.downloads += 1
             self._pools.wait(done)
             finished = _Finished()
@@ -90,7 +86,7 @@ class Prepared:
 
 
 def prepare(program: Program, placement: Placement, want: Want, pools: Pools, timings: Timings) -> Prepared | None:
-    """None unless such requests are small."""
+    """None unless the results are small."""
     readout, arena = placement[want], program.arena
     if not isinstance(program, GraphProgram) or program.mapped or arena is None or arena.pinned is None:
         return None

@@ -16,7 +16,7 @@ from headrace.check.watch import watch
 from headrace.device.batch import Batch
 from headrace.device.memory import Memory
 from headrace.device.native_batch import open_batch
-from headrace.device.pool import Lease, Pools
+from headrace.device.pool import Pools
 from headrace.device.stream import Stream, no_capture
 from headrace.errors import HeadraceError
 from headrace.runtime.lane import Arena, Lane
@@ -130,8 +130,6 @@ class GraphProgram(Program):
         self.replay = Replay([lane], arena.block.address, [launch], outputs)
         self.mapped: Replay | None = None
         """A second graph, over pinned memory, for requests from host to host."""
-        self.whole: tuple[Lease, Launch] | None = None
-        """For prepared requests: a pinned block laid out like the arena, and a graph that holds both copies too."""
 
     def run(self, request: Request, placement: Placement, pools: Pools, mark: Mark | None = None) -> OnDevice | None:
         lane, stream = self.lane, request.caller_stream
@@ -146,7 +144,7 @@ class GraphProgram(Program):
             return replay.queue(request, placement, pools, mark, stream or lane.stream, waits)
 
     def _free(self) -> None:
-        self.mapped = self.whole = None  # results that are yet to be collected keep its block
+        self.mapped = None  # results that are yet to be collected keep its block
         while self.launches:
             self.launches.pop().close()
         super()._free()
