@@ -1,7 +1,6 @@
-"""Faults found in a review of the request path."""
+"""Padding, merging and guards, where the model or the request is not of the usual kind."""
 
 import ctypes
-import time
 import tracemalloc
 
 import numpy as np
@@ -10,11 +9,8 @@ import onnx_ir as ir
 import pytest
 
 import headrace as hr
-from headrace.buckets import scheduler, studies
-from headrace.buckets.build import Build
-from headrace.buckets.builder import builder
 from headrace.models.onnx.specialise import find_guards
-from tests.models import GEMM, assert_same, floats, model, open_session, plain
+from tests.models import assert_same, floats, model, open_session, plain
 from tests.watched import cpu_devices, delay
 
 ANY_RANK = model("(float[] x) => (float[] y) { y = Softmax<axis = -1>(x) }")
@@ -80,59 +76,6 @@ def test_a_guard_on_the_device_is_read_in_the_order_of_the_callers_stream(cpu):
         assert session.run({"x": values, "k": k}, stream=stream)["y"].tolist() == [4, 5]
 
 
-def test_a_bucket_that_is_evicted_while_it_gains_a_lane_leaves_no_program_behind(cpu):
-    with open_session(GEMM, cpu, buckets=None) as session:
-        session.warmup(x(2, 4))
-        router = session.router
-        (bucket,) = router.table.built
-
-        def evict():
-            router.scheduler._eviction.evict([bucket])
-
-        router.scheduler.promote(bucket, [floats(2, 4)])
-        wait_for(lambda: builder.offer)
-        router.scheduler.add_job(router.scheduler._evict(evict))  # as keep_within_limit does
-        wait_for(lambda: not router.table.built)
-        session.warmup()
-        programs = bucket.programs
-    assert [program for program in programs if program.instance is not None] == []
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 10
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
-
-
-@pytest.mark.parametrize(("module", "rows"), [(studies, [3, 5]), (scheduler, [5, 5])], ids=["study", "build"])
-def test_ctrl_c_while_a_sample_is_copied_does_not_stop_later_builds(cpu, monkeypatch, module, rows):
-    def interrupted(values):
-        raise KeyboardInterrupt
-
-    with open_session(GEMM, cpu) as session:
-        session.run(x(rows[0], 4))
-        with monkeypatch.context() as patch:
-            patch.setattr(module, "snapshot", interrupted)
-            with pytest.raises(KeyboardInterrupt):
-                session.run(x(rows[1], 4))
-        repeat(session, GEMM, [x(5, 4)], 12)
-        assert session.stats()["replays"]
-
-
-def test_a_build_that_fails_with_a_foreign_error_is_tried_ever_more_rarely(cpu, monkeypatch):
-    tries = []
-
-    def compiled(*arguments):
-        tries.append(None)
-        raise MemoryError
-
-    monkeypatch.setattr(Build, "compiled", compiled)
-    with open_session(GEMM, cpu) as session:
-        repeat(session, GEMM, [x(2, 4)], 40)
-    assert 0 < len(tries) <= 6
-
-
 @pytest.mark.parametrize("to", ["host", "device"])
 def test_a_padded_feature_map_is_not_cut_one_channel_at_a_time(cpu, to):
     text = "(float[1, 3, h, w] x) => (float[1, 512, h, w] y, float[1, 3, h, w] z) { y = Conv(x, k) z = Neg(x) }"
@@ -169,25 +112,6 @@ def test_guards_are_found_in_linear_memory():
             tracemalloc.stop()
 
     assert peak(800) < 8 * peak(200)
-
-
-@pytest.mark.gpu
-def test_a_build_does_not_share_a_cublas_workspace_with_the_graphs_that_are_replaying():
-    torch = pytest.importorskip("torch")
-    layers = [layer for _ in range(20) for layer in (torch.nn.Linear(8192, 64), torch.nn.Linear(64, 8192, bias=False))]
-    for layer in layers:  # long and thin, for kernels that need a workspace
-        torch.nn.init.orthogonal_(layer.weight, (8192 / 64) ** 0.25 / 3)
-    module, feed = torch.nn.Sequential(*layers).eval().cuda(), x(64, 8192)
-    with hr.Session(module, "cuda:0", example=feed, buckets=None, lanes=1) as session:
-        session.warmup(feed)
-        expected = session.run(feed)
-        for rows in range(48, 64):
-            session.router.scheduler.promote(
-                session.router.plan_for([sample := floats(rows, 8192, seed=rows)]).bucket, [sample]
-            )
-            while session.stats()["building"]:
-                assert_same(session.run(feed), expected, 0)
-        assert session.stats()["builds"] == 17
 
 
 def test_a_bad_first_request_does_not_end_the_padding_of_one_axis_among_several(cpu):
