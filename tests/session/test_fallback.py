@@ -65,6 +65,22 @@ def test_no_request_waits_for_a_cliff(monkeypatch):
     assert machine.calls["own"] == 2
 
 
+def test_the_cliff_is_tried_after_the_way_round_it(monkeypatch):
+    machine = Machine(monkeypatch, True, staged=fixed(3), own=fixed(3), cpu=fixed(0.08), other=fixed(0.2))
+    machine.serve(10)
+    assert list(machine.calls) == ["cpu", "other", "own"]
+    assert "in the background took 6.4 s" in machine.fallback.explain()
+
+
+@pytest.mark.parametrize("other", [0.11, 0.2, 1])
+def test_a_way_that_loses_narrowly_is_tried_as_sparingly_as_any(monkeypatch, other):
+    machine = Machine(monkeypatch, True, staged=fixed(3), own=fixed(3), cpu=fixed(0.08), other=fixed(other))
+    machine.serve(100)
+    machine.calls.clear()
+    assert machine.serve(2000) == {"cpu": 2000}
+    assert 0 < machine.calls["other"] * other <= 0.025 * 2000 * 0.08
+
+
 def test_a_choice_that_has_become_wrong_is_made_again(monkeypatch):
     machine = Machine(monkeypatch, staged=fixed(0.002), own=fixed(0.003), cpu=fixed(0.004))
     machine.serve(1000)

@@ -62,9 +62,11 @@ class Fallback:
         self._cpu, self._own = Way(ON_CPU, backend.run_on_cpu), Way(OWN_CALL, backend.run)
         self._others = [self._cpu]
         if not traits.builds_each_shape:  # where it does, trying a shape would wait for a compiler
-            self._others += [self._own, *(Way(*other) for other in backend.other_calls().items())]
+            # They are first tried in this order. The engine's own call is last, since it can plan for seconds.
+            self._others += [*(Way(*other) for other in backend.other_calls().items()), self._own]
         self._replans, self._compiles = traits.replans, traits.builds_each_shape
-        self._spent, self._trial = 0.0, list[Way]()
+        self._spent = self._looked = 0.0
+        self._trial: list[Way] = []
 
     @property
     def cpu_runs(self) -> int:
@@ -128,7 +130,8 @@ class Fallback:
                 if self._spent - way.tried_at >= _PATIENCE * _TRIAL * loss:
                     self._trial = [way] * _TRIAL
                     return
-            elif way.call is not None and self._spent - way.tried_at >= _PATIENCE * (loss or 0) and self._is_idle():
+            # A try in the background shares the requests' cores and GIL, so all of its time counts as lost.
+            elif way.call is not None and self._spent - way.tried_at >= _PATIENCE * (seconds or 0) and self._is_idle():
                 copies = {name: array.copy() for name, array in feed.items()}
                 self._add_job(self._look(way, way.call, copies, want, nbytes))
                 return
@@ -141,8 +144,9 @@ class Fallback:
             call(feed, want.names)
         except HeadraceError:  # the request itself has run, so the model does not suit this way
             self._others = [other for other in self._others if other is not way]
+        self._looked += (seconds := perf_counter() - started)
         if way.runs or way.looks:
-            way.note(nbytes, perf_counter() - started)
+            way.note(nbytes, seconds)
         way.looks, way.tried_at = way.looks + 1, self._spent
         yield None
 
@@ -150,4 +154,6 @@ class Fallback:
         used = [f"{way.runs:,} {way.name}" for way in (self._staged, self._planned, *self._others) if way.runs]
         if not any(way.runs for way in self._others):
             return None
-        return f"Requests with no graph ran whichever way had been quickest for their size: {', '.join(used)}."
+        looks = f" They took {self._spent:,.1f} s, and trying others in the background took {self._looked:,.1f} s."
+        ways = f"Requests with no graph ran whichever way had been quickest for their size: {', '.join(used)}."
+        return ways + looks * bool(self._looked)
