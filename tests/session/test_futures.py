@@ -202,3 +202,21 @@ def test_crowded_buckets_get_further_lanes_within_a_bound(monkeypatch):
                 session.warmup()
         widths = [len(bucket.programs) for bucket in session.router.table.built]
         assert sum(widths) == 5 + 2 and widths[-1] > 1
+
+
+def test_shapes_that_are_busy_in_turn_do_not_pass_a_lane_round(monkeypatch):
+    monkeypatch.setattr("headrace.buckets.eviction.MOST_EXTRA_PROGRAMS", 1)
+    with open_session(add_one(), open_device("late"), buckets=None) as session:
+        session.warmup(filled(0, 1), filled(0, 2))
+
+        def widths_after_a_rush_of(rows):
+            for _ in range(8):
+                session.router.table.age()
+            for _ in range(4):
+                assert len(list(session.map(filled(n, rows) for n in range(20)))) == 20
+                session.warmup()
+            return [len(bucket.programs) for bucket in session.router.table.built]
+
+        assert [widths_after_a_rush_of(rows) for rows in (1, 2, 1)] == [[2, 1], [1, 2], [1, 2]]
+        monkeypatch.setattr("headrace.buckets.eviction.REQUESTS_TO_REGAIN_A_LANE", 100)
+        assert widths_after_a_rush_of(1) == [2, 1]

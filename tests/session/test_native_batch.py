@@ -92,6 +92,22 @@ def test_a_warm_request_gives_up_the_gil_once(bare, monkeypatch, shape, how):
         assert len(releases(lambda: session.run(feed))) > 1
 
 
+def test_a_build_times_its_graph_inside_one_batch(bare, monkeypatch):
+    """Between calls from Python, a busy thread would add its own time to the graph's."""
+    submit, batches = staging.submit, []
+
+    def spy(*arguments):
+        batches.append([step[0] for step in arguments[3]])
+        return submit(*arguments)
+
+    monkeypatch.setattr(staging, "submit", spy)
+    with warm(bare) as session:
+        timed = [native_batch._RECORD, native_batch._LAUNCH, native_batch._RECORD]
+        assert [kinds[1:4] for kinds in batches].count(timed) == 3
+        check(session, floats(8, 1024))
+        assert session.stats()["replays"] == 1
+
+
 def test_every_kind_of_request_is_right(bare):
     with warm(bare) as session, ThreadPoolExecutor(4) as threads:
         inputs = [floats(1 + seed % 8, 1024 - 37 * (seed % 3), seed=seed) for seed in range(24)]

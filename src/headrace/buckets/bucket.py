@@ -104,6 +104,8 @@ class Bucket:
         """Why its last build did not happen or did not serve."""
         self.setbacks = self.failures = 0
         """Builds that came to nothing, and those among them that nothing outside spoiled."""
+        self.narrowed_at: int | None = None
+        """Its count of requests when it last gave up a lane to another bucket."""
 
     @property
     def state(self) -> State:
@@ -129,7 +131,7 @@ class Bucket:
         """Returns the last of its several programs, for the caller to close."""
         assert self.compiled is not None
         *kept, last = self.compiled.programs
-        self.compiled.programs = tuple(kept)
+        self.compiled.programs, self.narrowed_at = tuple(kept), self.demand.requests
         return last
 
     def refuse(self, reason: str) -> None:

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from headrace.device.batch import Batch
 from headrace.device.pool import Lease, Pools
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
+from headrace.drivers.protocol import Handle
 from headrace.errors import CaptureError, CaptureInterruptedError, EngineError, HeadraceError
 from headrace.runtime.eager import EagerProgram
 from headrace.runtime.inputs import Packing
@@ -30,12 +31,12 @@ from headrace.runtime.pending import Results
 from headrace.runtime.placement import Placement
 from headrace.runtime.program import GraphProgram, Replay
 from headrace.runtime.request import Request
-from headrace.runtime.steps import Launch
+from headrace.runtime.steps import Launch, Step
 from headrace.shapes.compare import OTHER_KERNELS, poison, variant
 from headrace.shapes.layout import ALIGNMENT
 from headrace.shapes.padding import Fill, pad
 
-_WARM_RUNS = 3
+_WARM_RUNS = _TIMED_RUNS = 3
 log = logging.getLogger("headrace")
 
 
@@ -138,17 +139,25 @@ class Capture:
             raise CaptureError(f"its graph gave another result for {name!r}")
 
     def _time(self, program: GraphProgram) -> float:
-        driver, events = self._stream.device.driver, []
+        """The time decides what else is built, so it must not depend on how busy the process is.
 
-        def mark(stream: Stream) -> None:
-            events.append(driver.create_event(timed=True))
-            driver.record(events[-1], stream.handle)
+        The events go into the launch's own batch, where no wait for the GIL can fall between them. The best run counts.
+        """
+        driver, replay, lane = self._stream.device.driver, program.replay, program.lane
+        events: list[Handle] = []
+
+        def once() -> float:
+            with lane.lock:
+                pending = timed.queue(self._request, self._placement, self._pools, None, lane.stream, False)
+            pending.finish()
+            return driver.elapsed(*events)
 
         try:
-            pending = program.run(self._request, self._placement, self._pools, mark)
-            assert pending is not None
-            pending.finish()
-            return driver.elapsed(events[1], events[2])
+            for _ in range(2):
+                events.append(driver.create_event(timed=True))
+            steps: list[Step] = [_Record(events[0]), *replay.steps, _Record(events[1])]
+            timed = Replay([lane], replay.inputs, steps, replay.outputs)
+            return min(once() for _ in range(_TIMED_RUNS))
         finally:
             for event in events:
                 driver.destroy_event(event)
@@ -204,6 +213,15 @@ class _Upload:
 
     def add_to(self, batch: Batch) -> None:
         self._packing.load(self._arrays, (), False, self._target, batch, self._pools)
+
+
+class _Record(NamedTuple):
+    """A step that records a timed event."""
+
+    event: Handle
+
+    def add_to(self, batch: Batch) -> None:
+        batch.record(self.event)
 
 
 def _no_mark(stream: Stream) -> None:

@@ -11,6 +11,8 @@ from headrace.shapes.specs import format_bytes
 MOST_BUCKETS = 64
 MOST_EXTRA_PROGRAMS = 16
 """Beyond each bucket's first, unless `lanes` asks for more. Each takes as much memory as a bucket."""
+REQUESTS_TO_REGAIN_A_LANE = 1 << 16
+"""Moving a lane is a build. Without this wait, shapes that are busy in turn would pass lanes round for ever."""
 
 
 def held_by(programs: Iterable[Program]) -> int:
@@ -40,8 +42,11 @@ class Eviction:
         return False
 
     def admits_another_lane(self, bucket: Bucket) -> bool:
-        donor = self._donor()
-        return donor is None or _uses(bucket) >= 2 * _uses(donor) + 8
+        if (donor := self._donor()) is None:
+            return True
+        if bucket.narrowed_at is not None and bucket.demand.requests - bucket.narrowed_at < REQUESTS_TO_REGAIN_A_LANE:
+            return False
+        return _uses(bucket) >= 2 * _uses(donor) + 8
 
     def narrow(self) -> None:
         """Make room for one more extra program."""

@@ -105,7 +105,7 @@ static int spin(const Driver *driver, Word event, int64_t nanoseconds) {
 static int read_step(Step *step, PyObject *tuple) {
     Py_ssize_t size = PyTuple_Check(tuple) ? PyTuple_GET_SIZE(tuple) : 0;
     long kind = size ? PyLong_AsLong(PyTuple_GET_ITEM(tuple, 0)) : -1;
-    if (kind == GATHER ? size != 6 : kind < 0 || kind > LAUNCH || size > 7) {
+    if (kind == GATHER ? size != 6 : kind < 0 || (kind > LAUNCH && kind != RECORD) || size > 7) {
         PyErr_SetString(PyExc_ValueError, "not a step of a batch");
         return 0;
     }

@@ -5,6 +5,7 @@ from typing import Any
 from headrace.device import staging
 from headrace.device.pool import Traffic
 from headrace.device.stream import Event, Stream
+from headrace.drivers.protocol import Handle
 
 
 class Batch:
@@ -43,6 +44,9 @@ class Batch:
 
     def fill(self, target: int, pattern: bytes, count: int) -> None:
         self.stream.device.driver.fill(target, pattern, count, self.stream.handle)
+
+    def record(self, event: Handle) -> None:
+        self.stream.device.driver.record(event, self.stream.handle)
 
     def submit(self, blocks: bool = False) -> Event:
         """An event after the work. A caller that `blocks` on it next lets a native batch begin that wait."""

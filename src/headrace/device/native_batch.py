@@ -8,8 +8,9 @@ from headrace.device.graph import Graph
 from headrace.device.pool import Traffic
 from headrace.device.stream import Event, Stream
 from headrace.drivers.gpu import GpuDriver
+from headrace.drivers.protocol import Handle
 
-_COPY, _COPY_ROWS, _FILL, _FILL_ROWS, _LAUNCH, _ORDER, _GATHER = 0, 1, 2, 3, 4, 5, 10  # as in _batch.c
+_COPY, _COPY_ROWS, _FILL, _FILL_ROWS, _LAUNCH, _ORDER, _RECORD, _GATHER = 0, 1, 2, 3, 4, 5, 6, 10  # as in _batch.c
 SPIN_NANOSECONDS = 5_000_000
 """Ctrl-C gets through only after this. The ordinary wait takes over from there."""
 
@@ -54,6 +55,9 @@ class NativeBatch(Batch):
             self._steps.append((_FILL, target, pattern[0], len(pattern) * count))
         else:
             self._steps += [(_FILL_ROWS, target + at, len(pattern), byte, count) for at, byte in enumerate(pattern)]
+
+    def record(self, event: Handle) -> None:
+        self._steps.append((_RECORD, self._driver.prepare_record(event, self.stream.handle)))
 
     def launch(self, graph: Graph) -> None:
         self._steps.append((_LAUNCH, int(graph.handle.executable)))
