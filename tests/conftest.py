@@ -8,7 +8,7 @@ import headrace as hr
 from tests.check.fixtures import no_swallowed_race  # noqa: F401
 from tests.hip import standin
 from tests.libraries import gpu, jax, library  # noqa: F401
-from tests.watched import open_device
+from tests.watched import cpu_devices, open_device
 
 os.environ["HEADRACE_CACHE_DIR"] = "off"  # subprocesses inherit it
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -49,3 +49,8 @@ GPUS = [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("hip", marks=p
 def device(request):
     """Each schedule that exposes a missing wait, and each GPU."""
     return open_device(request.param)
+
+
+@pytest.fixture
+def cpu():
+    return cpu_devices(order="threads")[0]

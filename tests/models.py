@@ -82,3 +82,16 @@ def lane_streams(session, built=False):
     """The streams that the session's requests run on; if `built`, without that of the cold route."""
     buckets = [*session.router.table.built, *[session.router.scheduler.any_shape] * (not built)]
     return list(dict.fromkeys(program.lane.stream for bucket in buckets for program in bucket.programs))
+
+
+def x(*shape, seed=0):
+    return {"x": floats(*shape, seed=seed)}
+
+
+def repeat(session, source, feeds, times=3):
+    """Each feed several times, with its builds done in between."""
+    engine = plain(source)
+    for feed in feeds:
+        for _ in range(times):
+            assert_same(session.run(feed), engine(feed))
+            session.warmup()

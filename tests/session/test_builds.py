@@ -8,26 +8,7 @@ import headrace as hr
 from headrace.buckets import scheduler, studies
 from headrace.buckets.build import Build
 from headrace.buckets.builder import builder
-from tests.models import GEMM, assert_same, floats, open_session, plain
-from tests.watched import cpu_devices
-
-
-@pytest.fixture
-def cpu():
-    return cpu_devices(order="threads")[0]
-
-
-def x(*shape, seed=0):
-    return {"x": floats(*shape, seed=seed)}
-
-
-def repeat(session, source, feeds, times=3):
-    """Each feed several times, with its builds done in between."""
-    engine = plain(source)
-    for feed in feeds:
-        for _ in range(times):
-            assert_same(session.run(feed), engine(feed))
-            session.warmup()
+from tests.models import GEMM, assert_same, floats, open_session, repeat, x
 
 
 def wait_for(condition):

@@ -10,33 +10,15 @@ import pytest
 
 import headrace as hr
 from headrace.models.onnx.specialise import find_guards
-from tests.models import assert_same, floats, model, open_session, plain
-from tests.watched import cpu_devices, delay
+from tests.models import assert_same, floats, model, open_session, plain, repeat, x
+from tests.watched import delay
 
 ANY_RANK = model("(float[] x) => (float[] y) { y = Softmax<axis = -1>(x) }")
 BROADCAST = model("(float[n, 4] x, float[m, 4] z) => (float[k, 4] y) { y = Add(x, z) }")
 
 
-@pytest.fixture
-def cpu():
-    return cpu_devices(order="threads")[0]
-
-
-def x(*shape, seed=0):
-    return {"x": floats(*shape, seed=seed)}
-
-
 def pair(n, m, seed=0):
     return {"x": floats(n, 4, seed=seed), "z": floats(m, 4, seed=9)}
-
-
-def repeat(session, source, feeds, times=3):
-    """Each feed several times, with its builds done in between."""
-    engine = plain(source)
-    for feed in feeds:
-        for _ in range(times):
-            assert_same(session.run(feed), engine(feed))
-            session.warmup()
 
 
 @pytest.mark.parametrize(
