@@ -76,6 +76,8 @@ def given_devices() -> list[Device]:
 
 
 class _Worker:
+    """A session inside one of Ray's workers."""
+
     def __init__(self, model: Any, *, outputs: Outputs = None, **keywords: Any) -> None:
         if "device" in keywords:
             raise InputError(f"device={keywords['device']!r} is for Ray to choose; give Ray num_gpus instead")

@@ -30,6 +30,8 @@ MOST_RACES = 16
 
 @dataclass(eq=False)
 class _Stream:
+    """What the checker knows of one stream: its clock and its recent accesses."""
+
     name: str
     tick: int
     """Counts the work queued."""
@@ -45,6 +47,8 @@ Clock = dict[_Stream, int]
 
 @dataclass(slots=True)
 class _Record:
+    """What an event stands for since it was last recorded."""
+
     clock: Clock
     is_excused: bool
     """Whether a wait for it is never called needless: it may follow work that cannot be seen."""
@@ -52,6 +56,8 @@ class _Record:
 
 
 class Checker(Observer):
+    """Reports two accesses to the same memory, one of them a write, that nothing puts in order."""
+
     def __init__(self, logs: bool = False) -> None:
         self.races: list[RaceError] = []
         self.forgotten = 0

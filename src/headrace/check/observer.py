@@ -38,6 +38,8 @@ class Ledger:
 
 @dataclass(slots=True)
 class Work:
+    """A piece of work, with the memory that it reads and writes."""
+
     name: str
     reads: Sequence[Span] = ()
     writes: Sequence[Span] = ()
@@ -48,6 +50,8 @@ class Work:
 
 
 class Observer:
+    """Something that is told of all work, events and waits."""
+
     def on_stream(self, ledger: Ledger, stream: int, work: Work) -> AbstractContextManager[None]:
         """Surrounds the call that queues the work."""
         raise NotImplementedError

@@ -16,6 +16,8 @@ _WRAPPERS = {"Stream.wait", "Stream.synchronize", "Event.synchronize", "_Outcome
 
 
 class Origin(NamedTuple):
+    """The thread and the calls that something came from."""
+
     thread: str
     frames: list[tuple[CodeType, int]]
     """The innermost first."""
@@ -41,6 +43,8 @@ class Origin(NamedTuple):
 
 
 class Access(NamedTuple):
+    """One read or write of a range of addresses."""
+
     start: int
     end: int
     writes: bool

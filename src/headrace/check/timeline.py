@@ -27,6 +27,8 @@ _FIRST_TID = 1000
 
 
 class _Slice(NamedTuple):
+    """One bar of the timeline."""
+
     device: Ledger | None
     """None for the host."""
     row: tuple[int, str]
@@ -39,6 +41,8 @@ class _Slice(NamedTuple):
 
 
 class Timeline(Observer):
+    """Collects what ran when, on the host and on each stream."""
+
     def __init__(self, nvtx: Any) -> None:
         self._nvtx, self._began, self._links = nvtx, perf_counter(), count(1)
         self._slices: deque[_Slice] = deque(maxlen=MOST_SLICES)

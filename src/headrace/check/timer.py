@@ -17,6 +17,8 @@ _REBASE_SECONDS = 1.0
 
 
 class _Unread(NamedTuple):
+    """A pair of timed events that have yet to be read, and who wants their times."""
+
     start: Handle
     end: Handle
     report: Callable[[float, float], None]

@@ -18,11 +18,15 @@ if TYPE_CHECKING:
 
 
 class Watchable(Protocol):
+    """A device, as far as putting a tap on its driver needs."""
+
     driver: Driver
     ledger: Ledger
 
 
 class _Thread(threading.local):
+    """Whether this thread is queueing work that has been declared already."""
+
     is_queueing = False
 
 

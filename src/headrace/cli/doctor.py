@@ -39,6 +39,8 @@ _TF32_SLACK = 100
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check, and what to do about it."""
+
     status: Literal["ok", "note", "problem"]
     detail: str
     fix: str | None = None

@@ -15,6 +15,8 @@ _READ_ONLY = 1
 
 
 class _Tensor(ctypes.Structure):
+    """DLTensor of dlpack.h."""
+
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device_type", ctypes.c_int32),
@@ -30,6 +32,8 @@ class _Tensor(ctypes.Structure):
 
 
 class _Versioned(ctypes.Structure):
+    """DLManagedTensorVersioned of dlpack.h."""
+
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
@@ -47,6 +51,8 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 
 
 class Foreign(NamedTuple):
+    """Another library's tensor, and the object that keeps its memory alive."""
+
     address: int
     shape: Shape
     dtype: DType

@@ -8,6 +8,8 @@ from headrace.drivers.protocol import Handle
 
 
 class Graph(Protocol):
+    """A recorded graph, whichever library recorded it."""
+
     handle: Handle
     """The driver's graph. A native batch launches this, and does not call `launch`."""
 

@@ -48,6 +48,8 @@ def forget_finished(uses: Uses) -> None:
 
 
 class Memory:
+    """An address, and the last use of it on each stream."""
+
     __slots__ = ("address", "uses")
     address: int
     uses: Uses

@@ -21,6 +21,8 @@ BYTE = np.dtype(np.uint8)
 
 @dataclass(slots=True)
 class Traffic:
+    """The counts of copies, waits and allocations that `stats()` reports."""
+
     uploads: int = 0
     downloads: int = 0
     host_waits: int = 0
@@ -29,6 +31,8 @@ class Traffic:
 
 @dataclass(slots=True)
 class Block:
+    """One allocation of the driver's, with the work that last used it."""
+
     address: int
     size: int
     uses: Uses

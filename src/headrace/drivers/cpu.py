@@ -22,11 +22,15 @@ _POISON = 0xFF  # NaN as a float, -1 as an integer
 
 @dataclass
 class CpuEvent:
+    """An event, which is done when the steps that it was recorded as are."""
+
     steps: list[Step] = field(default_factory=list)
     timed: bool = False
 
 
 class CpuDriver:
+    """The driver protocol on the host, with a schedule that decides when queued work runs."""
+
     kind = "cpu"
     description = "CPU"
     dlpack_device = (1, 0)

@@ -47,6 +47,8 @@ class CudaRuntime(Runtime):
 
 
 class CudaDriver(GpuDriver):
+    """The driver of one NVIDIA GPU."""
+
     kind = "cuda"
     default_streams: tuple[int, ...] = (1, 2)
 

@@ -55,11 +55,15 @@ class Runtime:
 
 @dataclass
 class GpuGraph:
+    """An instantiated graph, and the device copies of the tables that its nodes read."""
+
     executable: Any = None
     tables: list[int] = field(default_factory=list)
 
 
 class GpuDriver(ABC):
+    """The driver protocol for one GPU. A subclass adds what is particular to its vendor."""
+
     kind: str
     description: str
     dlpack_device: tuple[int, int]

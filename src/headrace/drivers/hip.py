@@ -35,6 +35,8 @@ class HipEvent:
 
 
 class HipDriver(GpuDriver):
+    """The driver of one AMD GPU."""
+
     kind = "hip"
     default_streams: tuple[int, ...] = (0,)
     _own_faults = (*GpuDriver._own_faults, "hipErrorStreamCaptureUnsupported", "hipErrorCapturedEvent")

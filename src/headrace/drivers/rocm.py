@@ -12,6 +12,8 @@ _started_in: int | None = None
 
 
 class Rocm(NamedTuple):
+    """The HIP runtime that was found, loaded."""
+
     bindings: Any
     library: ctypes.CDLL
     """The same runtime, for the calls to which the bindings cannot pass an argument."""

@@ -15,6 +15,8 @@ _IDLE_SECONDS = 0.2
 
 @dataclass(eq=False)
 class Queue:
+    """One stream's steps that have yet to run."""
+
     filled: threading.Condition
     steps: deque["Step"] = field(default_factory=deque)
     running: bool = False
@@ -25,6 +27,8 @@ class Queue:
 
 @dataclass(eq=False)
 class Step:
+    """One entry of a queue: work, an event, or a wait for another step."""
+
     queue: Queue
     work: Callable[[], object] | None = None
     after: "Step | None" = None

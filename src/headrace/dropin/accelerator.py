@@ -19,6 +19,8 @@ log = logging.getLogger("headrace")
 
 
 class Accelerator:
+    """Opens, holds and closes the session that answers for one client's InferenceSession."""
+
     def __init__(self, label: str) -> None:
         self.label = label
         self.session: Session | None = None

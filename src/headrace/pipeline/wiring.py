@@ -15,6 +15,8 @@ Step = Session | Callable[..., Any]
 
 @dataclass(eq=False)
 class Stage:
+    """One step of a pipeline, with the values that it reads and makes."""
+
     step: Step
     label: str
     inputs: dict[str, Spec]

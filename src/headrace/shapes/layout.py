@@ -15,6 +15,8 @@ ALIGNMENT = 256
 
 @dataclass(frozen=True, slots=True)
 class Place:
+    """One tensor's offset, shape and type in a block."""
+
     offset: int
     shape: Shape
     dtype: DType

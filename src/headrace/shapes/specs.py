@@ -13,6 +13,8 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Spec:
+    """One input or output, as the model declares it."""
+
     name: str
     dtype: DType | None
     """None for a value that is not a tensor of numbers: strings, a sequence, a map."""

@@ -16,6 +16,8 @@ log = logging.getLogger("headrace")
 
 
 class Compiler:
+    """Makes the compiled function of each bucket, and shares it while it is in use."""
+
     def __init__(self, new_double: Callable[[], Forward]) -> None:
         """Each bucket has a double of its own, so that no run waits for a compile."""
         self._new_double = new_double

@@ -38,6 +38,8 @@ os.register_at_fork(after_in_child=_rehearsing._at_fork_reinit)  # type: ignore[
 
 @dataclass
 class Rehearsal:
+    """What one guarded run of the double gave, and what it showed about the model."""
+
     outputs: Named
     read: str | None
     """Why the host takes part in the run."""

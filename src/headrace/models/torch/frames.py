@@ -15,6 +15,8 @@ from headrace.models.torch.watch import GENERATORS, Watch, generator_state, glob
 
 
 class Frames:
+    """Follows a rehearsal's Python calls, and notes what they read and change."""
+
     def __init__(self, where: Any, requests: threading.RLock) -> None:
         """`requests` is held from the moment that there is something to put back, so that no request's own is lost."""
         self.effect: str | None = None

@@ -20,6 +20,8 @@ _READS = (aten._nested_tensor_from_mask, aten._nested_tensor_from_mask_left_alig
 
 
 class Operators(TorchDispatchMode):  # type: ignore[misc]
+    """The dispatch mode that every operator of a rehearsal passes through."""
+
     supports_higher_order_operators = True
 
     @classmethod

@@ -16,6 +16,8 @@ _COMPILE = "compile it with torch._inductor.aoti_compile_and_package"
 
 
 class Package:
+    """A compiled package, which is called like a module."""
+
     @staticmethod
     def check(path: Any) -> None:
         label = repr(os.fsdecode(path))

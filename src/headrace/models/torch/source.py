@@ -20,6 +20,8 @@ _UNREAD = "the model's structure cannot be read"
 
 @dataclass(frozen=True)
 class Source:
+    """A model, the way to call it with named inputs, and what is known of those inputs."""
+
     model: Any
     call: Call
     example: dict[str, Array]
