@@ -218,11 +218,12 @@ def test_the_drop_in_keeps_buckets_but_no_evidence(tmp_path, folder, lossy):
 def test_a_restart_compiles_nothing_and_programs_count_towards_the_cap(fake, folder, monkeypatch):
     def compiles():
         before = len(fake.deeds("compile"))
-        with hr.Session(DENSE, "cpu", graphs=True, options={"target": "ref"}) as session:
+        with hr.Session(path, "cpu", graphs=True, options={"target": "ref"}) as session:
             session.warmup(rows(2))
             assert first_route(session, DENSE, rows(2)) == "replay"
         return len(fake.deeds("compile")) - before
 
+    (path := folder.with_name("model.onnx")).write_bytes(DENSE)
     assert [compiles(), compiles(), len(entries(folder, "programs"))] == [1, 0, 1]
     monkeypatch.setenv("HEADRACE_CACHE_MIB", "0")
     assert compiles() and not entries(folder)

@@ -12,6 +12,8 @@ from headrace.device.pool import Pools
 from headrace.errors import DeviceError, InputError
 
 _NAMES = ("auto", "onnxruntime", "migraphx", "torch")
+PROGRAM_SUFFIX = "mxr"
+"""Of the files that hold compiled programs."""
 
 
 def open_backend(
@@ -56,6 +58,11 @@ def engine_for(name: str, model: Any, device: Device, options: Mapping[str, Any]
     if name != "auto":
         return name
     return "migraphx" if device.driver.kind == "hip" or "target" in options else "onnxruntime"
+
+
+def programs_option(name: str, model: Any, device: Device, options: Mapping[str, Any]) -> str | None:
+    """The option that names a folder for compiled programs, if the engine saves them. Each holds the weights."""
+    return "mxr_dir" if engine_for(name, model, device, options) == "migraphx" else None
 
 
 def is_for_torch(model: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from headrace.backends import engine_for, is_for_torch
+from headrace.backends import is_for_torch, programs_option
 from headrace.cli import flags
 from headrace.cli.feeds import Feed, blaming, samples
 from headrace.cli.terminal import show, table, working
@@ -87,8 +87,8 @@ def _shapes(feed: Feed) -> dict[str, Any]:
 
 def _build(model: Path, device: Device, keywords: dict[str, Any], feeds: list[Feed], programs: str) -> None:
     options = keywords.get("options", {})
-    if engine_for(keywords.get("engine", "auto"), model, device, options) == "migraphx":
-        keywords = keywords | {"options": options | {"mxr_dir": programs}}
+    if option := programs_option(keywords.get("engine", "auto"), model, device, options):
+        keywords = keywords | {"options": options | {option: programs}}
     with TemporaryDirectory(dir=programs) as cache:  # its cap must not cost the bundle a compiled program
         with Session(model, device, cache_dir=cache, **keywords) as session:
             session.warmup(*feeds)

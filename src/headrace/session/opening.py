@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from headrace.backends import engine_for
+from headrace.backends import PROGRAM_SUFFIX, programs_option
 from headrace.device.device import Device
 from headrace.errors import HeadraceError, InputError
 from headrace.serving.router import Router
@@ -53,7 +53,7 @@ def _open_bundle(path: Path, device: Device, plan: Any, cache: Cache | None, giv
         setup = follow(*(own if plan is None else read_plan(plan, bundle.plan.model)), bundle.model, device, given)
         here = machine(device)
         fits = all(bundle.plan.machine.get(key) == here.get(key) for key in _PROGRAMS_DEPEND_ON)
-        has_programs = any(bundle.programs.glob("*.mxr"))
+        has_programs = any(bundle.programs.glob(f"*.{PROGRAM_SUFFIX}"))
         if has_programs and not fits:
             setup.notes.append("The bundle's programs are for other hardware or libraries, and are compiled again.")
             log.warning("%s", setup.notes[-1])
@@ -75,17 +75,25 @@ def _open(
     programs: Path | None = None,
     unpacked: Cache | None = None,
 ) -> Router:
-    """`unpacked` is a bundle's folder, and `programs` the part of it that MIGraphX can use here."""
+    """`unpacked` is a bundle's folder, and `programs` the part of it that the engine can use here."""
     keywords = setup.keywords
     settings = dict(keywords["options"] or {})
-    compiles = engine_for(keywords["engine"], loaded.model, device, settings) == "migraphx"
-    if compiles and settings.get("mxr_dir") is None:
-        settings["mxr_dir"] = programs or (cache and cache.programs())
+    # Compiled programs hold the weights, and specialised graphs hold constants folded from small ones.
+    # Those of a model given as bytes must reach no disk unasked.
+    is_file = isinstance(loaded.model, str | os.PathLike)
+    option = programs_option(keywords["engine"], loaded.model, device, settings)
+    if option is not None and settings.get(option) is None:
+        if is_file:
+            settings[option] = programs or (cache and cache.programs())
+        elif cache is not None:
+            setup.notes.append(
+                "The compiled programs of a model given as bytes are not cached, since they hold its weights; "
+                f"to keep them for the next start, set options[{option!r}] to a folder."
+            )
     router = Router(loaded.model, device, setup.options(), keywords["engine"], settings, keywords["example"])
     try:
         router.notes += setup.notes
-        # A specialised graph holds constants folded from small weights, and those of bytes must reach no disk.
-        if router.traits.rewriter is not None and isinstance(loaded.model, str | os.PathLike):
+        if router.traits.rewriter is not None and is_file:
             router.traits.rewriter.keep_in([store for store in (cache, unpacked) if store is not None])
         samples = setup.samples(router.traits.inputs) if router.traits.plain_reason is None else []
         if not (router.table.limits.plain or router.table.limits.direct):
@@ -93,7 +101,7 @@ def _open(
             if cache is not None and not router.traits.opaque:
                 router.ends.append(History(router, cache, loaded, keywords).close)
             router.prebuilder.start()
-        if compiles and cache is not None:
+        if option is not None and cache is not None:
             router.ends.append(cache.trim)
             cache.trim()  # the last process may not have lived to
     except BaseException:

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 from zipfile import ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
+from headrace.backends import PROGRAM_SUFFIX
 from headrace.backends.folder import PrivateFolder
 from headrace.errors import HeadraceError, InputError, ModelError
 from headrace.stored import digests, documents
@@ -22,8 +23,8 @@ VERSION = 1
 MOST_MEMBERS = 1 << 14
 _MANIFEST, _PLAN, _GRAPH = "headrace-bundle.json", "plan.json", "model/headrace-model.onnx"
 _NAME_AT = 30  # in a zip's first header
-_PROGRAM = re.compile(r"programs/[0-9a-f-]+\.(mxr|json)")
-"""MIGraphX's programs and specialised graphs. A reader passes over members that it does not know."""
+_PROGRAM = re.compile(rf"programs/[0-9a-f-]+\.({PROGRAM_SUFFIX}|json)")
+"""Compiled programs and specialised graphs. A reader passes over members that it does not know."""
 _LARGEST = {_MANIFEST: documents.LARGEST_DOCUMENT, _PLAN: documents.LARGEST_DOCUMENT, _GRAPH: 2 << 30}
 
 

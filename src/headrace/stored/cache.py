@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from platformdirs import user_cache_dir
 
+from headrace.backends import PROGRAM_SUFFIX
 from headrace.device.device import Device
 from headrace.errors import HeadraceError, InputError
 from headrace.fingerprints import key_of
@@ -24,7 +25,7 @@ from headrace.writing import whole_file
 VERSION = 1
 KINDS = ("plans", "shapes", "programs", "digests")
 DEFAULT_MIB = 8192
-_OURS = re.compile(r"[0-9a-f-]{32,}\.(json|mxr)")
+_OURS = re.compile(rf"[0-9a-f-]{{32,}}\.(json|{PROGRAM_SUFFIX})")
 _DRAFT = re.compile(r"\.headrace-[0-9a-f]{16}|[0-9a-f]{32}\.part")  # earlier versions left the second
 _ABANDONED_SECONDS = 3600
 LOCK_SECONDS = 2.0

@@ -1,5 +1,6 @@
-"""Programs as .mxr files."""
+"""Saved programs, in .mxr files and in memory."""
 
+import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -111,20 +112,56 @@ def test_many_writers_leave_only_whole_files(compiles, tmp_path, caplog):
 @on_cpu
 def test_a_folder_that_cannot_be_written_costs_only_a_warning(start, fake, tmp_path, caplog):
     (tmp_path / "file").touch()
-    session = start(DENSE, {"mxr_dir": tmp_path / "file/saved"}, lanes=2)
+    session = start(DENSE, {"mxr_dir": tmp_path / "file/saved"}, lanes=2, graphs="warmup", buckets=None)
     session.warmup(rows(2))
     assert_same(session.run(rows(2)), plain(DENSE)(rows(2)))
-    assert "could not be saved" in caplog.text and fake.counts("compile") == [1]
+    for count in (3, 4, 5, 3):
+        session.run(rows(count))
+    assert "could not be saved" in caplog.text and fake.counts("compile") == [4]
+
+
+@pytest.mark.parametrize("source", [DENSE, onnx.load_from_string(DENSE)], ids=["bytes", "proto"])
+@pytest.mark.parametrize("is_named", [False, True], ids=["default", "named"])
+def test_the_weights_of_a_model_in_memory_reach_only_mxr_dir(start, fake, tmp_path, monkeypatch, source, is_named):
+    def holders():
+        return [path for path in tmp_path.rglob("*") if path.is_file() and WEIGHTS.tobytes() in path.read_bytes()]
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("HEADRACE_CACHE_DIR", str(tmp_path / "cache"))
+    keywords = {"lanes": 2, "cache_dir": tmp_path / "named" if is_named else None}
+    session = start(source, **keywords)
+    session.warmup(rows(2))
+    assert_same(session.run(rows(2)), plain(DENSE)(rows(2)))
+    assert fake.counts("compile") == [1] and not holders() and "options['mxr_dir']" in session.explain()
+    session = start(source, {"mxr_dir": tmp_path / "saved"}, **keywords)
+    session.warmup(rows(2))
+    assert [path.parent.name for path in holders()] == ["saved"] and "mxr_dir" not in session.explain()
 
 
 @on_cpu
-def test_private_files_are_bounded_and_go_with_the_session(start, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+def test_no_folder_need_be_writable(start, fake, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    session = start(DENSE, lanes=2)
+    session.warmup(rows(2))
+    assert_same(session.run(rows(2)), plain(DENSE)(rows(2)))
+    assert (fake.counts("compile"), session.stats()["replays"], caplog.text) == ([1], 1, "")
+
+
+@on_cpu
+def test_memory_keeps_the_most_recently_used_programs_until_the_session_ends(start, fake, monkeypatch):
+    def compiled(*counts):
+        before = len(fake.deeds("compile"))
+        for count in counts:
+            assert_same(session.run(rows(count)), plain(DENSE)(rows(count)))
+        return len(fake.deeds("compile")) - before
+
     session = start(DENSE, graphs="warmup")
-    session.run(rows(1))
-    monkeypatch.setattr(store, "MOST_PRIVATE_BYTES", 3 * next(tmp_path.glob("*/*.mxr")).stat().st_size)
-    for count in range(2, 8):
-        session.run(rows(count))
-    assert len(list(tmp_path.glob("*/*"))) == 3
+    compiled(1)
+    kept, descriptors = session.router.backend._store._in_memory, len(os.listdir("/proc/self/fd"))
+    monkeypatch.setattr(store, "MOST_BYTES_IN_MEMORY", 4 * len(*kept.values()))
+    assert [compiled(2, 3, 4), compiled(1), compiled(5), compiled(3, 1), compiled(2)] == [3, 0, 1, 0, 1]
+    assert len(kept) == 4 and len(os.listdir("/proc/self/fd")) <= descriptors
+    monkeypatch.setattr(store, "MOST_BYTES_IN_MEMORY", 1)
+    assert compiled(6) == len(kept) == 1
     session.close()
-    assert not list(tmp_path.iterdir())
+    assert not kept

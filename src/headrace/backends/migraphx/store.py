@@ -1,16 +1,19 @@
-"""Programs, compiled once for each set of shapes and then loaded from .mxr files."""
+"""Programs, compiled once for each set of shapes and then loaded from their saved form.
+
+That form holds the weights, so it reaches a disk only in `mxr_dir`. Otherwise it is kept in memory. MIGraphX saves and
+loads only by path, so it is then given that of an anonymous file.
+"""
 
 import logging
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from headrace.backends.folder import PrivateFolder
 from headrace.backends.migraphx.hardware import identity, with_current
 from headrace.backends.migraphx.library import Library, Owned
 from headrace.backends.migraphx.model import Model, Shapes
@@ -23,18 +26,20 @@ from headrace.fingerprints import file_digest, key_of_text
 from headrace.writing import draft_in
 
 T = TypeVar("T")
-MOST_PRIVATE_BYTES = 4 << 30
+MOST_BYTES_IN_MEMORY = 1 << 30
+"""The latest program is kept even if it is larger, since each lane loads it."""
 log = logging.getLogger("headrace")
 
 
 class Store:
-    """A file's name is its key and then its checksum: MIGraphX would load a program with damaged weights."""
+    """One session's source of programs: memory, then `mxr_dir`, then the compiler."""
 
     def __init__(self, library: Library, settings: Settings, device: Device) -> None:
         self._library, self._settings, self._driver = library, settings, device.driver
         self._hardware = identity(device.driver)
-        self._private = PrivateFolder()
-        self._folders = [folder for folder in (settings.mxr_dir, self._private.path) if folder is not None]
+        self._in_memory: dict[str, bytes] = {}
+        """The least recently used first."""
+        self._closed = False
         self._making: WeakValueDictionary[Shapes, threading.Lock] = WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -44,9 +49,10 @@ class Store:
             making = self._making.setdefault(shapes, threading.Lock())
         with making:
             key = self._key(model, shapes)
-            if (handle := self._load(key)) is None:
+            if (handle := self._load_from_memory(key) or self._load_from_folder(key)) is None:
                 handle = self._on_device(lambda: self._compile(model, shapes))
-                self._save(handle, key)
+                if not self._save_in_folder(handle, key):
+                    self._save_in_memory(handle, key)
         with handle.destroyed_on_error():
             return Program(self._library, handle, dict(shapes), model.outputs)
 
@@ -78,8 +84,22 @@ class Store:
             library.call("program_compile", program, library.create("target", settings.target.encode()), options)
         return program
 
-    def _load(self, key: str) -> Owned | None:
-        for path in [path for folder in self._folders for path in folder.glob(f"{key}-*.mxr")]:
+    def _load_from_memory(self, key: str) -> Owned | None:
+        with self._lock:
+            if (saved := self._in_memory.get(key)) is None:
+                return None
+        self._keep(key, saved)
+        try:
+            with _anonymous_file() as path:
+                path.write_bytes(saved)
+                return self._on_device(partial(self._read, path))
+        except (OSError, EngineError) as error:
+            log.warning("A program did not load from memory, so it is compiled again: %s", str(error))
+            return None
+
+    def _load_from_folder(self, key: str) -> Owned | None:
+        folder = self._settings.mxr_dir
+        for path in list(folder.glob(f"{key}-*.mxr")) if folder else ():
             try:
                 if path.name == _name(key, path):
                     with suppress(OSError):
@@ -99,29 +119,48 @@ class Store:
     def _write(self, program: Owned, path: Path) -> None:
         self._library.call("save", program, os.fsencode(path), self._library.create("file_options"))
 
-    def _save(self, program: Owned, key: str) -> None:
-        for folder in self._folders:
-            try:
-                if folder is self._settings.mxr_dir:
-                    folder.mkdir(parents=True, exist_ok=True)
-                with draft_in(folder) as draft:
-                    self._on_device(partial(self._write, program, draft))
-                    draft.replace(folder / _name(key, draft))
-                break
-            except (OSError, EngineError) as error:
-                log.warning("A compiled program could not be saved in %r: %s", str(folder), str(error))
-        self._trim()
+    def _save_in_folder(self, program: Owned, key: str) -> bool:
+        if (folder := self._settings.mxr_dir) is None:
+            return False
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with draft_in(folder) as draft:
+                self._on_device(partial(self._write, program, draft))
+                draft.replace(folder / _name(key, draft))
+        except (OSError, EngineError) as error:
+            log.warning("A compiled program could not be saved in %r: %s", str(folder), str(error))
+            return False
+        return True
 
-    def _trim(self) -> None:
-        """Every file holds the weights."""
-        with suppress(OSError):  # another thread is at it
-            files = sorted(self._private.path.glob("*.mxr"), key=lambda path: path.stat().st_mtime_ns)
-            while len(files) > 1 and sum(path.stat().st_size for path in files) > MOST_PRIVATE_BYTES:
-                files.pop(0).unlink()
+    def _save_in_memory(self, program: Owned, key: str) -> None:
+        try:
+            with _anonymous_file() as path:
+                self._on_device(partial(self._write, program, path))
+                self._keep(key, path.read_bytes())
+        except (OSError, MemoryError, EngineError) as error:
+            log.warning("A compiled program could not be kept in memory: %s", str(error))
+
+    def _keep(self, key: str, saved: bytes) -> None:
+        with self._lock:
+            kept = self._in_memory
+            if not self._closed:  # a compile may end after the session
+                kept[key] = kept.pop(key, saved)
+            while len(kept) > 1 and sum(map(len, kept.values())) > MOST_BYTES_IN_MEMORY:
+                del kept[next(iter(kept))]
 
     def close(self) -> None:
-        self._private.remove()
+        with self._lock:
+            self._closed = True
+            self._in_memory.clear()
+
+
+@contextmanager
+def _anonymous_file() -> Iterator[Path]:
+    """It lasts for one call. One for each program would use up the process's descriptors on a small model."""
+    with open(os.memfd_create("program"), "rb") as file:
+        yield Path(f"/proc/self/fd/{file.fileno()}")
 
 
 def _name(key: str, path: Path) -> str:
+    """It ends in a checksum, because MIGraphX would load a program with damaged weights."""
     return f"{key}-{file_digest(path)[:32]}.mxr"
