@@ -1,21 +1,39 @@
 """What is tried, and what counts as better. Nothing here runs a model."""
 
+import re
 from dataclasses import replace
-from itertools import combinations, product
+from itertools import combinations, groupby, product
+from unittest.mock import Mock
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headrace.backends.migraphx.backend import MigraphxBackend
+from headrace.backends.ort import tuning as ort
 from headrace.shapes.axes import Axis
 from headrace.shapes.buckets import bucket_for, cheapest_ladder
 from headrace.stored.keywords import PLANNED, check_harmless
+from headrace.tune import space
 from headrace.tune.score import Score, compare
 from headrace.tune.space import Facts, changes
 
 AXES = (Axis((("x", 0),), (("y", 0),), None), Axis((("x", 1),), (), "it is mixed"))
-GPU = Facts("OrtBackend", False, frozenset({"Conv", "Attention"}), AXES, True, True, True, 512 << 10)
 SHAPES = [{"x": (1, width)} for width in (10, 10, 10, 11, 30, 31, 90)]
+
+
+def facts_of(engine, is_host=False, operators=("Conv", "Attention")):
+    """No adapter's choices need more of it than the kind of its device."""
+    backend = Mock(**{"_device.driver.is_host": is_host})
+    if engine == "torch":
+        tuning = pytest.importorskip("headrace.backends.torch.backend").TorchBackend.tuning(backend)
+    else:
+        tuning = MigraphxBackend.tuning(backend) if engine == "migraphx" else ort.tuning(is_host, operators)
+    return Facts(tuning, is_host, AXES, True, True, True, 512 << 10)
+
+
+GPU = facts_of("onnxruntime")
 
 
 def names(facts=GPU, goal="latency", allow=(), **keywords):
@@ -36,7 +54,33 @@ def test_no_ladder_pads_less_than_the_cheapest(seen, most):
 def test_the_layout_comes_first_and_a_lower_precision_only_if_allowed():
     assert names()[0] == "prefer_nhwc=1" and not [name for name in names() if "16=" in name]
     assert [name for name in names(allow=["fp16", "bf16"]) if "16=" in name] == ["fp16=True"]
-    assert names(replace(GPU, engine="MigraphxBackend"), allow=["bf16"])[0] == "bf16=True"
+    assert names(facts_of("migraphx"), allow=["bf16"])[0] == "bf16=True"
+
+
+@pytest.mark.parametrize(
+    ("case", "order"),
+    [
+        (
+            ["onnxruntime"],
+            "fp16 prefer_nhwc fuse_conv_bias buckets lanes cudnn_conv_algo_search staging_threads sdpa_kernel staging "
+            "graphs cudnn_conv_use_max_workspace cudnn_conv_algo_search",
+        ),
+        (["onnxruntime", False, ["MatMul"]], "fp16 staging buckets lanes staging_threads graphs"),
+        (["onnxruntime", True], "fp16 intra_op_num_threads fixed_dimensions buckets graphs"),
+        (["migraphx"], "fp16 bf16 staging buckets lanes staging_threads graphs exhaustive_tune"),
+        (["torch"], "staging buckets lanes staging_threads graphs compile"),
+    ],
+)
+def test_each_engines_options_take_their_places_among_the_keywords(monkeypatch, case, order):
+    monkeypatch.setattr(space, "THREADS", 4)
+    tried = names(facts_of(*case), "throughput", ["fp16", "bf16"])
+    assert [name for name, _ in groupby(re.split("[= ]", name)[0] for name in tried)] == order.split()
+
+
+def test_options_that_need_graphs_or_dynamic_axes_are_not_tried_without():
+    cpu = facts_of("onnxruntime", True)
+    assert "fixed_dimensions=True" not in names(replace(cpu, axes=())) + names(cpu, graphs=False)
+    assert names(facts_of("torch", True), graphs=False) == []
 
 
 def test_what_the_caller_set_is_not_searched():
@@ -51,13 +95,13 @@ def test_a_ladder_is_for_the_axes_that_vary_and_leaves_the_batch_padded():
 
 
 def test_one_precision_replaces_the_other():
-    half, brain = changes(replace(GPU, engine="MigraphxBackend"), "latency", ("fp16", "bf16"), SHAPES, {})[:2]
+    half, brain = changes(facts_of("migraphx"), "latency", ("fp16", "bf16"), SHAPES, {})[:2]
     assert brain.onto(half.onto({"options": {"target": "gpu"}})) == {"options": {"target": "gpu", "bf16": True}}
 
 
 def test_a_plan_may_hold_whatever_is_searched():
-    for engine, is_host in product(("OrtBackend", "MigraphxBackend", "TorchBackend"), (True, False)):
-        for change in changes(replace(GPU, engine=engine, is_host=is_host), "throughput", ("fp16", "bf16"), SHAPES, {}):
+    for engine, is_host in product(("onnxruntime", "migraphx", "torch"), (True, False)):
+        for change in changes(facts_of(engine, is_host), "throughput", ("fp16", "bf16"), SHAPES, {}):
             assert change.keywords.keys() <= PLANNED.keys()
             check_harmless(change.keywords.get("options", {}))
 

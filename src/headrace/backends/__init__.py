@@ -51,7 +51,7 @@ def open_backend(
 def engine_for(name: str, model: Any, device: Device, options: Mapping[str, Any]) -> str:
     if name not in _NAMES:
         raise InputError(f"unknown engine {name!r}; use {', '.join(map(repr, _NAMES))}")
-    if is_for_torch(model):
+    if is_code(model):
         if name not in ("auto", "torch"):
             raise InputError(f"engine={name!r} runs only ONNX models, and this one is for PyTorch; use 'auto'")
         return "torch"
@@ -60,12 +60,20 @@ def engine_for(name: str, model: Any, device: Device, options: Mapping[str, Any]
     return "migraphx" if device.driver.kind == "hip" or "target" in options else "onnxruntime"
 
 
+def planned_engine(name: str, model: Any, device: Device, options: Mapping[str, Any]) -> str:
+    """As `engine_for`, for a plan's choice. A plan must not have an ONNX file loaded as code."""
+    if name == "torch" and not is_code(model):
+        raise InputError("engine='torch' cannot run an ONNX model; use 'auto'")
+    return engine_for(name, model, device, options)
+
+
 def programs_option(name: str, model: Any, device: Device, options: Mapping[str, Any]) -> str | None:
     """The option that names a folder for compiled programs, if the engine saves them. Each holds the weights."""
     return "mxr_dir" if engine_for(name, model, device, options) == "migraphx" else None
 
 
-def is_for_torch(model: Any) -> bool:
+def is_code(model: Any) -> bool:
+    """Whether it is PyTorch's, and not an ONNX graph."""
     if isinstance(model, str | os.PathLike):
         return os.fsdecode(model).lower().endswith((".pt2", ".pt", ".pth"))
     exported = getattr(sys.modules.get("torch.export"), "ExportedProgram", ())  # whoever made one has imported it

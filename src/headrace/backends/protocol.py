@@ -13,6 +13,8 @@ from headrace.shapes.specs import Array, DType, Shape, Spec
 
 Call = Callable[[Mapping[str, Any], Sequence[str]], list[Any]]
 """Runs a feed from host to host, and returns the named outputs."""
+Trials = Sequence[tuple[str, object]]
+"""Options of an engine, each with a value to try."""
 
 
 class Opaque(Protocol):
@@ -109,6 +111,8 @@ class Traits:
     """Whether a graph holds other kernels than the engine's own call, so that a build pays on the CPU too."""
     folds: bool = False
     """Whether a rewriting makes its graph quicker even where there is nothing to pad or resolve."""
+    kind: str = "an ONNX model"
+    """What a message calls the model."""
     rewriter: Rewriter | None = None
     opaque: Opaque | None = None
 
@@ -125,6 +129,25 @@ class Traits:
     def needs_order(self) -> bool:
         """Whether requests must run in the order they came, which worker threads would lose."""
         return self.opaque is not None
+
+
+@dataclass
+class Tuning:
+    """What the tuner should try of the engine's options on one model. It takes the groups in this order."""
+
+    precisions: Sequence[str] = ()
+    """The lower ones that it has. Each is an option of that name."""
+    first: Trials = ()
+    for_buckets: Trials = ()
+    """They matter only where an axis is dynamic and its buckets are captured."""
+    likely: Trials = ()
+    unlikely: Trials = ()
+    last: Trials = ()
+    """The least likely, and any that can take a compiler minutes, when nothing else is left to lose the time."""
+    last_for_graphs: Trials = ()
+    """As `last`, but they matter only where the model is captured."""
+    is_compute_bound: bool = False
+    """Whether its kernels probably outweigh a request's copies, so that saving those can wait."""
 
 
 class Instance(Protocol):
@@ -166,6 +189,8 @@ class Backend(Protocol):
 
     def other_calls(self) -> dict[str, Call]:
         """Further settings of the engine that may be quicker on a new shape, each with its description."""
+
+    def tuning(self) -> Tuning: ...
 
     def instance(self, stream: Stream, rewritten: Any = None) -> Instance:
         """Of the model as it is, or of what its rewriter made."""

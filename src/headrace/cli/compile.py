@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from headrace.backends import is_for_torch, programs_option
+from headrace.backends import is_code, programs_option
 from headrace.cli import flags
 from headrace.cli.feeds import Feed, blaming, samples
 from headrace.cli.terminal import show, table, working
@@ -45,7 +45,7 @@ def compile_bundle(
       headrace compile model.onnx -o model.headrace --inputs small.npz --inputs large.npz
       headrace compile model.onnx -o model.headrace --plan plan.json
     """
-    if is_for_torch(model) or bundle.is_bundle(model):
+    if is_code(model) or bundle.is_bundle(model):
         raise InputError(f"{str(model)!r} is not an ONNX model, and a bundle holds nothing else")
     if not seconds >= 0:
         raise InputError(f"--seconds is {seconds:g}; use 0 or more")

@@ -38,7 +38,7 @@ def choose_devices(device: Any) -> list[Device]:
 
 def check_copyable(traits: Traits) -> None:
     if traits.may_keep_state:
-        what = "is a PyTorch model, which may keep state" if traits.opaque else "draws random numbers"
+        what = f"is {traits.kind}, which may keep state" if traits.opaque else "draws random numbers"
         raise InputError(
             f"device= names several devices, but the model {what}, so that its copies would not act as one; "
             "open one session for each device"

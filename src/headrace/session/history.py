@@ -1,12 +1,12 @@
 """What a session leaves in the cache for the next: the buckets in use. The only values in it are those of guards."""
 
 import logging
-import sys
 import time
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from headrace.backends.identity import imported_version
 from headrace.buckets.bucket import Bucket, Key
 from headrace.buckets.builder import Steps
 from headrace.buckets.eviction import MOST_BUCKETS
@@ -37,8 +37,7 @@ class History:
 
     @cached_property
     def _key(self) -> str:
-        engine = getattr(sys.modules.get("onnxruntime"), "__version__", None)  # a build from source has no metadata
-        return key_of(VERSION, machine(self._device), engine, self._keywords)
+        return key_of(VERSION, machine(self._device), imported_version(), self._keywords)
 
     @cached_property
     def _name(self) -> str | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.backends import PROGRAM_SUFFIX, programs_option
+from headrace.backends.identity import PROGRAMS_DEPEND_ON
 from headrace.device.device import Device
 from headrace.errors import HeadraceError, InputError
 from headrace.serving.router import Router
@@ -18,7 +19,6 @@ from headrace.stored.cache import DEFAULT_MIB, Cache, open_cache
 from headrace.stored.identity import Loaded, content, machine, model_digest
 from headrace.stored.keywords import rereadable
 
-_PROGRAMS_DEPEND_ON = ("kind", "device", "hip", "migraphx")
 log = logging.getLogger("headrace")
 
 
@@ -52,7 +52,7 @@ def _open_bundle(path: Path, device: Device, plan: Any, cache: Cache | None, giv
         own = bundle.plan, f"the plan in the bundle {str(path)!r}"
         setup = follow(*(own if plan is None else read_plan(plan, bundle.plan.model)), bundle.model, device, given)
         here = machine(device)
-        fits = all(bundle.plan.machine.get(key) == here.get(key) for key in _PROGRAMS_DEPEND_ON)
+        fits = all(bundle.plan.machine.get(key) == here.get(key) for key in PROGRAMS_DEPEND_ON)
         has_programs = any(bundle.programs.glob(f"*.{PROGRAM_SUFFIX}"))
         if has_programs and not fits:
             setup.notes.append("The bundle's programs are for other hardware or libraries, and are compiled again.")

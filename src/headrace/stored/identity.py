@@ -9,25 +9,25 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from headrace.backends import is_for_torch
-from headrace.backends.migraphx import hardware, library
+from headrace.backends import is_code
+from headrace.backends.identity import ENGINE_PACKAGES, compiler, outline
 from headrace.device.device import Device
 from headrace.drivers.versions import versions
-from headrace.errors import DeviceError, InputError, ModelError
+from headrace.errors import InputError, ModelError
 from headrace.fingerprints import file_identity, key_of, stamp
 from headrace.stored import bundle, digests
 
 IN_PYTHON = "python-"
 """Starts the digest of a model whose code cannot be read. Such a digest catches a mix-up, and keys no cache entry."""
-_PACKAGES = "headrace numpy onnx onnxruntime onnxruntime-gpu onnxruntime-migraphx torch triton cuda-bindings"
+_PACKAGES = f"headrace numpy onnx {ENGINE_PACKAGES} cuda-bindings"
 _PACKAGES += " nvidia-cudnn-cu13 nvidia-cublas nvidia-cuda-runtime rocm-bindings-hip"
 
 
 def model_digest(model: Any, memo: digests.Memo | None = None) -> str:
     if isinstance(model, str | os.PathLike):
         return bundle.read_plan(Path(model)).model if bundle.is_bundle(model) else digests.of_file(Path(model), memo)
-    if is_for_torch(model):
-        return IN_PYTHON + key_of(_outline(model))
+    if is_code(model):
+        return IN_PYTHON + key_of(outline(model))
     return digests.of_bytes(content(model))
 
 
@@ -76,26 +76,11 @@ def content(model: Any) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def _outline(model: Any) -> list[Any]:
-    """Its name, and the names, shapes and types of its weights."""
-    model = getattr(model, "_orig_mod", model)
-    state = getattr(model, "state_dict", {})
-    tensors = (state() if callable(state) and not isinstance(model, type) else state) or {}
-    weights = tensors.items() if isinstance(tensors, dict) else ()
-    described = [(name, list(t.shape), str(t.dtype)) for name, t in weights if hasattr(t, "shape")]
-    return [getattr(model, "__qualname__", type(model).__qualname__), described]
-
-
 def machine(device: str | Device) -> dict[str, Any]:
     driver = Device(device).driver
     name = f"{platform.machine()} CPU" if driver.is_host else driver.description
     found = {"kind": driver.kind, "device": name, "cores": os.cpu_count(), **versions(driver.kind), **_packages()}
-    with suppress(DeviceError):
-        loaded = library.load()
-        found["migraphx"] = "{}.{}.{}+{:.12}".format(*loaded.version, loaded.build)
-    if "hip" in found:  # many AMD GPUs share a name
-        found["device"] = ", ".join(map(str, hardware.identity(driver)[:3]))
-    return found
+    return found | compiler(driver, found)
 
 
 @cache

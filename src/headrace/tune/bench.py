@@ -88,9 +88,8 @@ class Bench:
                 self._expected = [default.run(feed) for feed in self._feeds]
         self._builds_fail = is_comparable and _failed_build(default) is not None
         self.facts = Facts(
-            engine=type(router.backend).__name__,
+            tuning=router.backend.tuning(),
             is_host=default.device.driver.is_host,
-            operators=getattr(router.backend, "operators", frozenset()),
             axes=self._axes(),
             is_staged=traits.plain_reason is None,
             captures=traits.plain_reason is None

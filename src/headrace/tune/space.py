@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from headrace.backends.protocol import Trials, Tuning
 from headrace.device.staging import THREADS, cpu_allowance
 from headrace.shapes.axes import Axis
 from headrace.shapes.buckets import cheapest_ladder
@@ -13,16 +14,14 @@ Keywords = dict[str, Any]
 
 PRECISIONS = ("fp16", "bf16")
 _LARGEST_MAPPED, _LEAST_THREADED = 1 << 20, 128 << 10
-_EFFICIENT_ATTENTION, _CUDNN_ATTENTION, _PLAIN_ATTENTION = 2, 8, 16  # ONNX Runtime's bits for `sdpa_kernel`
 
 
 @dataclass(frozen=True)
 class Facts:
     """What the default session shows about the model."""
 
-    engine: str
+    tuning: Tuning
     is_host: bool
-    operators: frozenset[str]
     axes: tuple[Axis, ...]
     is_staged: bool
     captures: bool
@@ -31,6 +30,8 @@ class Facts:
 
 
 class Change(NamedTuple):
+    """One step of the search: keywords of `Session` to lay over the best so far."""
+
     name: str
     keywords: Keywords
 
@@ -48,8 +49,8 @@ def _keyword(name: str, value: object) -> Change:
     return Change(f"{name}={value}", {name: value})
 
 
-def _option(name: str, value: object) -> Change:
-    return Change(f"{name}={value}", {"options": {name: value}})
+def _options(trials: Trials) -> list[Change]:
+    return [Change(f"{name}={value}", {"options": {name: value}}) for name, value in trials]
 
 
 def changes(
@@ -70,44 +71,30 @@ def changes(
 def _all(
     facts: Facts, captures: bool, goal: str, allow: Collection[str], shapes: Sequence[Mapping[str, Shape]]
 ) -> Iterator[Change]:
-    is_ort, on_gpu = facts.engine == "OrtBackend", not facts.is_host
-    convolves = is_ort and on_gpu and any("Conv" in operator for operator in facts.operators)
-    precisions = {"OrtBackend": PRECISIONS[:1], "MigraphxBackend": PRECISIONS}.get(facts.engine, ())
-    yield from (_option(name, True) for name in precisions if name in allow)
-    if convolves:
-        yield _option("prefer_nhwc", 1)
-        yield _option("fuse_conv_bias", 1)
-    if is_ort and facts.is_host:
-        cores = int(cpu_allowance())
-        yield from (_option("intra_op_num_threads", count) for count in sorted({cores // 2, 1} - {0}, reverse=True))
+    engine, on_gpu = facts.tuning, not facts.is_host
+    mapped = [_keyword("staging", "mapped")] if on_gpu and facts.request_bytes <= _LARGEST_MAPPED else []
+    yield from _options([(name, True) for name in engine.precisions if name in allow])
+    yield from _options(engine.first)
     if captures:
-        if on_gpu and facts.request_bytes <= _LARGEST_MAPPED and not convolves:
-            yield _keyword("staging", "mapped")
-        if is_ort and facts.axes and facts.is_host:  # on a GPU every bucket has fixed sizes
-            yield _option("fixed_dimensions", True)
+        if not engine.is_compute_bound:
+            yield from mapped
+        if facts.axes:
+            yield from _options(engine.for_buckets)
         yield from _ladders(facts.axes, shapes)
     if goal == "throughput" and facts.is_staged and on_gpu:
         yield from (_keyword("lanes", count) for count in (8, 4, 2, 1))
-    if convolves:
-        yield _option("cudnn_conv_algo_search", "HEURISTIC")
+    yield from _options(engine.likely)
     if facts.is_staged and on_gpu and facts.request_bytes >= _LEAST_THREADED:
         counts = {THREADS // 2, min(16, int(cpu_allowance())), 1} - {0, THREADS}
         yield from (_keyword("staging_threads", count) for count in sorted(counts, reverse=True))
-    if is_ort and on_gpu and any("Attention" in operator for operator in facts.operators):
-        kernels = (_PLAIN_ATTENTION, _CUDNN_ATTENTION | _EFFICIENT_ATTENTION | _PLAIN_ATTENTION)
-        yield from (_option("sdpa_kernel", bits) for bits in kernels)
+    yield from _options(engine.unlikely)
     if captures:
-        if convolves and facts.request_bytes <= _LARGEST_MAPPED:
-            yield _keyword("staging", "mapped")
+        if engine.is_compute_bound:
+            yield from mapped
         yield _keyword("graphs", facts.is_host)
-    if convolves:
-        yield _option("cudnn_conv_use_max_workspace", 0)
-        yield _option("cudnn_conv_algo_search", "DEFAULT")
-    # Each of these can take a compiler minutes, so they come when nothing else is left to lose the time.
-    if facts.engine == "TorchBackend" and captures:
-        yield from (_option("compile", choice) for choice in (True, False))
-    if facts.engine == "MigraphxBackend" and on_gpu:
-        yield _option("exhaustive_tune", True)
+    yield from _options(engine.last)
+    if captures:
+        yield from _options(engine.last_for_graphs)
 
 
 def _ladders(axes: Sequence[Axis], shapes: Sequence[Mapping[str, Shape]]) -> Iterator[Change]:

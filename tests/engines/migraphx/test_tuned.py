@@ -5,6 +5,7 @@ from contextlib import closing
 
 from headrace.cli import main
 from headrace.tune.bench import Bench, Job
+from headrace.tune.space import changes
 from tests.engines.migraphx.cases import DENSE, rows
 from tests.models import assert_same, plain
 
@@ -20,7 +21,10 @@ def test_a_candidate_is_guarded_and_timed(fake, device):
     given = {"graphs": True, "options": {"target": "ref"} if device.driver.is_host else {}}
     with closing(Bench(Job(DENSE, device, [rows(4)], "latency", given))) as bench:
         outcome = bench.attempt(given | {"staging": "mapped"}, None, 0)
-    assert (bench.facts.engine, outcome.fault) == ("MigraphxBackend", None)
+    assert outcome.fault is None
+    names = [change.name for change in changes(bench.facts, "latency", ("bf16", "fp16"), [], {})]
+    assert names[:2] == ["fp16=True", "bf16=True"]
+    assert names[-1] == ("graphs=True" if device.driver.is_host else "exhaustive_tune=True")
 
 
 def test_bench_names_the_engine_that_it_timed(fake, tmp_path, capsys):

@@ -13,7 +13,7 @@ from headrace.backends.migraphx.model import Model, Shapes
 from headrace.backends.migraphx.program import Program
 from headrace.backends.migraphx.settings import check_settings
 from headrace.backends.migraphx.store import Store
-from headrace.backends.protocol import Call, Instance, Traits
+from headrace.backends.protocol import Call, Instance, Traits, Tuning
 from headrace.device.device import Device, copy
 from headrace.device.pool import Pools
 from headrace.device.stream import Stream
@@ -86,6 +86,9 @@ class MigraphxBackend:
 
     def other_calls(self) -> dict[str, Call]:
         return {}
+
+    def tuning(self) -> Tuning:
+        return Tuning(("fp16", "bf16"), last=[] if self._device.driver.is_host else [("exhaustive_tune", True)])
 
     def instance(self, stream: Stream, rewritten: Specialised | None = None) -> MigraphxInstance:
         load = partial(self._store.program, self._model)

@@ -23,7 +23,8 @@ from headrace.backends.ort.instance import OrtInstance, our_errors, run_on_host,
 from headrace.backends.ort.on_cpu import OnCpu
 from headrace.backends.ort.optimised import Optimised, saving
 from headrace.backends.ort.settings import Settings
-from headrace.backends.protocol import Call, Instance, Traits
+from headrace.backends.ort.tuning import tuning
+from headrace.backends.protocol import Call, Instance, Traits, Tuning
 from headrace.device.device import Device
 from headrace.device.pool import Pools
 from headrace.device.stream import Stream, no_capture
@@ -54,7 +55,7 @@ class OrtBackend:
         self._first: OrtInstance | None = None
         self._without_search: OrtInstance | None = None
         self._creating = threading.Lock()
-        self.operators: frozenset[str] = frozenset()
+        self._operators: frozenset[str] = frozenset()
         """Of the graph that runs."""
         stream, obstacle = device.stream(), None
         loaded = in_fp16(self._source) if self._settings.fp16 else (self._source, proto)
@@ -158,7 +159,7 @@ class OrtBackend:
             return replace(traits, plain_reason=f"its graph could not be read ({error.__cause__})")
         first.find_host_values({str(value.name) for value in running.graph.inputs if value.uses()})
         first.obstacle = obstacle or screen.capture_obstacle(running) or first.obstacle
-        self.operators = frozenset(node.op_type for node in running.graph)
+        self._operators = frozenset(node.op_type for node in running.graph)
         is_random = screen.is_random(running)
         return replace(
             traits,
@@ -200,6 +201,9 @@ class OrtBackend:
                 self._without_search = instance
         return run_on_host(instance.session, feed, outputs, self._cpu.bfloat16, instance.names)
 
+    def tuning(self) -> Tuning:
+        return tuning(self._device.driver.is_host, self._operators)
+
     def instance(self, stream: Stream, rewritten: Specialised | None = None) -> Instance:
         if (optimised := self._optimised) is None:
             raise EngineError(f"there is only one instance of the engine: {self.traits.capture_obstacle}")
@@ -215,7 +219,7 @@ class OrtBackend:
             options.intra_op_num_threads = 1  # nothing runs on the CPU, so it needs no thread pool
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         # Fixed shapes let the engine fuse more. That rounds differently, which a quantizer would turn into whole steps.
-        fuses = rewritten is not None and not any("Quantize" in operator for operator in self.operators)
+        fuses = rewritten is not None and not any("Quantize" in operator for operator in self._operators)
         level = _LEVELS.ORT_ENABLE_EXTENDED if fuses else _LEVELS.ORT_DISABLE_ALL
         with our_errors():
             instance = self._open(optimised, model, stream, options, level, arena_extend_strategy="kSameAsRequested")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import OptimizedModule
 
-from headrace.backends.protocol import Call, Instance, Traits
+from headrace.backends.protocol import Call, Instance, Traits, Tuning
 from headrace.backends.torch.compiler import Compiler
 from headrace.backends.torch.instance import TorchInstance
 from headrace.backends.torch.model import Model
@@ -69,6 +69,7 @@ class TorchBackend:
             capture_obstacle=opened.obstacle,
             is_random=opened.obstacle is not None,  # a branch on values may hide a draw or a change of state
             compiles=compiles and opened.obstacle is None,
+            kind="a PyTorch model",
             opaque=opened,
         )
         if compiles and opened.obstacle is not None:
@@ -93,6 +94,9 @@ class TorchBackend:
 
     def other_calls(self) -> dict[str, Call]:
         return {}
+
+    def tuning(self) -> Tuning:
+        return Tuning(last_for_graphs=[("compile", True), ("compile", False)])
 
     def instance(self, stream: Stream, rewritten: None = None) -> Instance:
         return TorchInstance(self._open_model(), stream, self._compiler)
