@@ -2,11 +2,17 @@
 
 import hashlib
 import json
+import os
 import shutil
+import signal
 import stat
+import subprocess
+import sys
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 import numpy as np
@@ -57,6 +63,43 @@ def test_a_bundle_holds_the_weights_and_starts_warm(packed, tmp_path):
         assert_same(session.run(rows(3)), {"y": 2 * rows(3)["x"]})
         assert len(list(tmp_path.glob("scratch/*/model/weights"))) == 1  # the cold route loads the model later
         assert session.stats()["replays"] == 1 and "the plan in the bundle" in session.explain()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_process_that_is_killed_leaves_nothing_unpacked(packed, tmp_path, number):
+    script = "import sys, headrace; session = headrace.Session(sys.argv[1], 'cpu'); print(flush=True); input()"
+    environment = os.environ | {"TMPDIR": str(tmp_path / "scratch")}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, packed], env=environment, process_group=0, **pipes) as process:
+        process.stdout.readline()
+        assert list(tmp_path.glob("scratch/*/model/weights"))
+        os.killpg(process.pid, number)
+    deadline = time.monotonic() + 30
+    while list(tmp_path.glob("scratch/headrace-*")) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not list(tmp_path.glob("scratch/headrace-*"))
+
+
+def test_closing_ends_the_process_that_guards_the_folder(packed, monkeypatch):
+    guards = []
+    monkeypatch.setattr(
+        "headrace.backends.folder.Popen", lambda *a, **k: guards.append(subprocess.Popen(*a, **k)) or guards[-1]
+    )
+    with hr.Session(packed, "cpu"):
+        assert [guard.poll() for guard in guards] == [None]
+    assert guards[0].returncode is not None
+
+
+def test_a_bundle_opens_where_there_is_no_shell(packed, monkeypatch):
+    monkeypatch.setattr("headrace.backends.folder.Popen", Mock(side_effect=FileNotFoundError))
+    with hr.Session(packed, "cpu") as session:
+        assert_same(session.run(rows(3)), {"y": 2 * rows(3)["x"]})
+
+
+def test_a_bundle_with_nowhere_to_unpack_says_so(packed, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    with pytest.raises(hr.ModelError, match="cannot unpack the bundle"):
+        hr.Session(packed, "cpu")
 
 
 def test_the_commands_take_a_bundle_and_a_plan(headrace, tmp_path):

@@ -1,5 +1,6 @@
 """`headrace compile`."""
 
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from headrace.backends import is_code, programs_option
+from headrace.backends.folder import PrivateFolder
 from headrace.cli import flags
 from headrace.cli.feeds import Feed, blaming, samples
 from headrace.cli.terminal import show, table, working
@@ -59,7 +61,7 @@ def compile_bundle(
     for sample in plan.shapes:
         if sample not in map(_shapes, feeds):
             feeds += samples(model, None, [f"{name}={list(shape)}" for name, shape in sample.items()], values)[:1]
-    with blaming(feeds[0], is_made_up=not inputs), TemporaryDirectory(prefix="headrace-") as programs:
+    with blaming(feeds[0], is_made_up=not inputs), closing(PrivateFolder()) as programs:
         if plan_file is None and seconds:
             with working("Tuning"):
                 plan = tune(model, feeds, seconds=seconds, goal=goal, device=where, cache_dir=False, **given)
@@ -67,8 +69,8 @@ def compile_bundle(
         distinct = {repr(_shapes(feed)): _shapes(feed) for feed in feeds}
         plan = replace(plan, machine=machine(where), keywords=keywords, shapes=list(distinct.values()))
         with working("Compiling"):
-            _build(model, where, keywords, feeds, programs)
-            sizes = bundle.write(output, model, plan, Path(programs))
+            _build(model, where, keywords, feeds, programs.path)
+            sizes = bundle.write(output, model, plan, programs.path)
     data = {"model": str(model), "device": where.name, "file": str(output), "keywords": plan.keywords, "members": sizes}
     rows = table(((f"  {name}", format_bytes(size)) for name, size in sizes.items()), range(1, 2))
     show(data, f"Compiled for {where.name} ({where.description}) and wrote {output}:\n{rows}", as_json)
@@ -85,7 +87,7 @@ def _shapes(feed: Feed) -> dict[str, Any]:
     return {name: array.shape for name, array in feed.items()}
 
 
-def _build(model: Path, device: Device, keywords: dict[str, Any], feeds: list[Feed], programs: str) -> None:
+def _build(model: Path, device: Device, keywords: dict[str, Any], feeds: list[Feed], programs: Path) -> None:
     options = keywords.get("options", {})
     if option := programs_option(keywords.get("engine", "auto"), model, device, options):
         keywords = keywords | {"options": options | {option: programs}}
@@ -93,4 +95,4 @@ def _build(model: Path, device: Device, keywords: dict[str, Any], feeds: list[Fe
         with Session(model, device, cache_dir=cache, **keywords) as session:
             session.warmup(*feeds)
         for graph in Path(cache).glob("programs/*.json"):
-            graph.rename(Path(programs, graph.name))
+            graph.rename(programs / graph.name)

@@ -6,7 +6,7 @@ import re
 import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from io import BytesIO
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -76,19 +76,17 @@ class Unpacked:
     """A bundle's files, checked, in a private folder."""
 
     def __init__(self, path: Path) -> None:
-        self.folder = PrivateFolder()
-        self.model, self.programs = self.folder.path / _GRAPH, self.folder.path / "programs"
-        try:
+        with ExitStack() as on_failure:
             with _opened(path) as reader:
-                self.plan = reader.plan()
+                self.plan, self.folder = reader.plan(), PrivateFolder()
+                on_failure.callback(self.close)
+                self.model, self.programs = self.folder.path / _GRAPH, self.folder.path / "programs"
                 self._unpack(reader)
-        except BaseException:
-            self.close()
-            raise
+            on_failure.pop_all()
 
     def close(self) -> None:
         """They also go when this object does."""
-        self.folder.remove()
+        self.folder.close()
 
     def _unpack(self, reader: "_Reader") -> None:
         self._extract(reader, _GRAPH)

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from numbers import Real
 from os import PathLike
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import numpy as np
 
+from headrace.backends.folder import PrivateFolder
 from headrace.device.device import Device
 from headrace.errors import InputError
 from headrace.runtime.options import is_within
@@ -67,8 +66,8 @@ def tune(
     digest, cache = model_digest(model), open_cache(cache_dir)
     job = Job(model, device.name, _spread(samples, shapes), goal, given)
     with (
-        TemporaryDirectory(prefix="headrace-", ignore_cleanup_errors=True) as folder,
-        closing(Search(job, Path(folder), seconds, tolerance, progress or (lambda *_: None))) as search,
+        closing(PrivateFolder()) as folder,
+        closing(Search(job, folder.path, seconds, tolerance, progress or (lambda *_: None))) as search,
     ):
         found: Keywords = {}
         if (facts := search.start()).is_comparable:
