@@ -24,7 +24,7 @@ log = logging.getLogger("headrace")
 
 
 class History:
-    """It reads, hashes and writes on the builder's thread."""
+    """A session's entry in the cache. It reads, hashes and writes on the builder's thread."""
 
     def __init__(self, router: Router, cache: Cache, loaded: Loaded, given: Mapping[str, Any]) -> None:
         self._device, self._cache, self._loaded = router.device, cache, loaded

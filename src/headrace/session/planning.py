@@ -24,6 +24,8 @@ log = logging.getLogger("headrace")
 
 @dataclass
 class Setup:
+    """A session's keywords once any plan is applied, with the plan's shapes and the notes for `explain`."""
+
     keywords: dict[str, Any]
     label: str = ""
     """Of the plan."""

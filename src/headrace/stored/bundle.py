@@ -107,6 +107,8 @@ class Unpacked:
 
 
 class _Reader:
+    """An open bundle, whose members are checked as they are read."""
+
     def __init__(self, archive: ZipFile, label: str, size: int) -> None:
         self._archive, self.label = archive, label
         members = archive.infolist()

@@ -33,6 +33,8 @@ log = logging.getLogger("headrace")
 
 
 class Entry(NamedTuple):
+    """A file in the cache, with when it was last used."""
+
     used: float
     size: int
     path: Path
@@ -60,6 +62,8 @@ def open_cache(cache_dir: Any = None) -> "Cache | None":
 
 
 class Cache:
+    """A folder of plans, shapes, programs and digests, under a cap on its size."""
+
     def __init__(self, path: Path, limit: int) -> None:
         self.path, self.limit = path, limit
 

@@ -18,6 +18,8 @@ SETTLED_NS = 3 * 10**9
 
 
 class Memo(Protocol):
+    """Where the hashes of large files are remembered."""
+
     def get(self, kind: str, name: str) -> Any: ...
     def put(self, kind: str, name: str, body: Any) -> None: ...
 

@@ -28,6 +28,8 @@ _MOST_SETTLING_PASSES = 32
 
 @dataclass(frozen=True)
 class Job:
+    """What is tuned: the model, its device, the feeds to time, the goal and the caller's keywords."""
+
     model: Any
     device: Any
     feeds: Sequence[Mapping[str, Any]]
@@ -37,6 +39,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What came of one candidate: its score, or why it has none."""
+
     score: Score | None
     fault: str | None = None
     free_bytes: int | None = None
@@ -46,14 +50,16 @@ class Outcome:
 
 
 class _RejectedError(Exception):
-    pass
+    """A candidate that failed a check."""
 
 
 class _OverrunError(_RejectedError):
-    pass
+    """A candidate that wrote outside its buffers."""
 
 
 class Bench:
+    """The default session, and the checks and timing of each candidate against it."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._default = self._open(job.given)

@@ -15,6 +15,8 @@ _LEAST_SAVING, _LEAST_SAVED_BYTES = 0.1, 4 << 20
 
 @dataclass(frozen=True)
 class Score:
+    """A candidate's measured time and memory."""
+
     microseconds: float
     """For one request."""
     ratio: float

@@ -26,6 +26,8 @@ log = logging.getLogger("headrace")
 
 
 class Search:
+    """One run of the tuner: its budget, its bench, and a row for each candidate."""
+
     def __init__(self, job: Job, folder: Path, seconds: float, tolerance: float | None, progress: Progress) -> None:
         self._job, self._folder, self._seconds, self._tolerance = job, folder, seconds, tolerance
         self._progress, self._started = progress, perf_counter()

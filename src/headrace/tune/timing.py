@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Timing:
+    """How long one contender's calls took."""
+
     median_us: float
     p99_us: float
     calls: int

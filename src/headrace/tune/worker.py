@@ -32,6 +32,8 @@ class LostError(HeadraceError):
 
 
 class Worker:
+    """The tuner's handle on a process that runs a bench."""
+
     def __init__(self, job: Job, folder: Path, timeout: float) -> None:
         """Its temporary files go in `folder`, since it may be killed before it can remove them."""
         try:

@@ -17,7 +17,10 @@ MOST_PROGRAMS = 2
 
 
 class MigraphxInstance:
-    """Any thread may call `run`: the engine's own call shares an instance with the cold route."""
+    """The programs that one stream runs.
+
+    Any thread may call `run`: the engine's own call shares an instance with the cold route.
+    """
 
     def __init__(
         self, load: Callable[[Shapes], Program], stream: Stream, pool: Pool, obstacle: str | None = None

@@ -97,6 +97,8 @@ class Owned:
 
 
 class Library:
+    """One build of MIGraphX's C library, loaded."""
+
     def __init__(self, path: Path) -> None:
         try:
             content = path.read_bytes()

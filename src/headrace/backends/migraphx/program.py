@@ -20,6 +20,8 @@ _OUTPUT = re.compile(r"main:#output_:?(\d+)")  # the tenth is main:#output_9, th
 
 
 class Parameter(NamedTuple):
+    """A buffer that a program must be given, for an input or an output."""
+
     name: bytes
     shape: int
     """The program's own, since an argument must match it even in its strides."""
@@ -27,6 +29,8 @@ class Parameter(NamedTuple):
 
 
 class Program:
+    """A model as MIGraphX compiled it for one set of shapes."""
+
     def __init__(self, library: Library, handle: Owned, inputs: Mapping[str, Shape], outputs: Sequence[Spec]) -> None:
         self.library, self.handle = library, handle
         self.names = [spec.name for spec in outputs]

@@ -15,6 +15,8 @@ _TARGETS = {"hip": "gpu", "cpu": "ref"}
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of one session on MIGraphX."""
+
     target: str
     fp16: bool = False
     bf16: bool = False

@@ -12,6 +12,8 @@ from headrace.shapes.specs import Shape
 
 @dataclass(frozen=True)
 class Strided:
+    """Where a tensor's elements lie in its buffer."""
+
     lengths: Shape
     strides: Shape
     """In elements. Any may be 0, and that of an axis of length 1 means nothing."""

@@ -14,6 +14,8 @@ from headrace.models.onnx.load import graphs, locations
 
 @dataclass(frozen=True)
 class Inherited:
+    """The options of a client's own session, for those that the drop-in makes beside it."""
+
     copy_options: Callable[[], Any]
     """Gives a new `SessionOptions` each time. Its entries and dimension overrides cannot be listed, only copied."""
     given_options: Any = None

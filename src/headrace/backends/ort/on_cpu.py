@@ -12,7 +12,7 @@ from headrace.shapes.specs import Spec
 
 
 class OnCpu:
-    """The model is loaded when it is first needed."""
+    """The model on the CPU provider. It is loaded when it is first needed."""
 
     def __init__(self, source: Source, settings: Settings, specs: Iterable[Spec]) -> None:
         self._source, self._settings = source, settings

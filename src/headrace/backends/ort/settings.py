@@ -52,7 +52,10 @@ def _switch(options: dict[str, Any], key: str) -> bool:
 
 
 class Settings:
-    """An attribute of `SessionOptions` is set there, a dotted key is a config entry, and the rest is the provider's."""
+    """A user's `options`, sorted by where ONNX Runtime takes them.
+
+    An attribute of `SessionOptions` is set there, a dotted key is a config entry, and the rest is the provider's.
+    """
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         if taken := sorted(_OURS.intersection(options)):
