@@ -6,12 +6,13 @@ import re
 import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from io import BytesIO
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 from zipfile import ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
+from headrace.backends import PROGRAM_SUFFIX
 from headrace.backends.folder import PrivateFolder
 from headrace.errors import HeadraceError, InputError, ModelError
 from headrace.stored import digests, documents
@@ -22,8 +23,8 @@ VERSION = 1
 MOST_MEMBERS = 1 << 14
 _MANIFEST, _PLAN, _GRAPH = "headrace-bundle.json", "plan.json", "model/headrace-model.onnx"
 _NAME_AT = 30  # in a zip's first header
-_PROGRAM = re.compile(r"programs/[0-9a-f-]+\.(mxr|json)")
-"""MIGraphX's programs and specialised graphs. A reader passes over members that it does not know."""
+_PROGRAM = re.compile(rf"programs/[0-9a-f-]+\.({PROGRAM_SUFFIX}|json)")
+"""Compiled programs and specialised graphs. A reader passes over members that it does not know."""
 _LARGEST = {_MANIFEST: documents.LARGEST_DOCUMENT, _PLAN: documents.LARGEST_DOCUMENT, _GRAPH: 2 << 30}
 
 
@@ -75,19 +76,17 @@ class Unpacked:
     """A bundle's files, checked, in a private folder."""
 
     def __init__(self, path: Path) -> None:
-        self.folder = PrivateFolder()
-        self.model, self.programs = self.folder.path / _GRAPH, self.folder.path / "programs"
-        try:
+        with ExitStack() as on_failure:
             with _opened(path) as reader:
-                self.plan = reader.plan()
+                self.plan, self.folder = reader.plan(), PrivateFolder()
+                on_failure.callback(self.close)
+                self.model, self.programs = self.folder.path / _GRAPH, self.folder.path / "programs"
                 self._unpack(reader)
-        except BaseException:
-            self.close()
-            raise
+            on_failure.pop_all()
 
     def close(self) -> None:
         """They also go when this object does."""
-        self.folder.remove()
+        self.folder.close()
 
     def _unpack(self, reader: "_Reader") -> None:
         self._extract(reader, _GRAPH)
@@ -108,6 +107,8 @@ class Unpacked:
 
 
 class _Reader:
+    """An open bundle, whose members are checked as they are read."""
+
     def __init__(self, archive: ZipFile, label: str, size: int) -> None:
         self._archive, self.label = archive, label
         members = archive.infolist()

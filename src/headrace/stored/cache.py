@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from platformdirs import user_cache_dir
 
+from headrace.backends import PROGRAM_SUFFIX
 from headrace.device.device import Device
 from headrace.errors import HeadraceError, InputError
 from headrace.fingerprints import key_of
@@ -24,7 +25,7 @@ from headrace.writing import whole_file
 VERSION = 1
 KINDS = ("plans", "shapes", "programs", "digests")
 DEFAULT_MIB = 8192
-_OURS = re.compile(r"[0-9a-f-]{32,}\.(json|mxr)")
+_OURS = re.compile(rf"[0-9a-f-]{{32,}}\.(json|{PROGRAM_SUFFIX})")
 _DRAFT = re.compile(r"\.headrace-[0-9a-f]{16}|[0-9a-f]{32}\.part")  # earlier versions left the second
 _ABANDONED_SECONDS = 3600
 LOCK_SECONDS = 2.0
@@ -32,6 +33,8 @@ log = logging.getLogger("headrace")
 
 
 class Entry(NamedTuple):
+    """A file in the cache, with when it was last used."""
+
     used: float
     size: int
     path: Path
@@ -59,6 +62,8 @@ def open_cache(cache_dir: Any = None) -> "Cache | None":
 
 
 class Cache:
+    """A folder of plans, shapes, programs and digests, under a cap on its size."""
+
     def __init__(self, path: Path, limit: int) -> None:
         self.path, self.limit = path, limit
 
