@@ -150,3 +150,13 @@ def test_copies_that_cannot_be_read_are_refused(amd, monkeypatch):
     monkeypatch.setattr(hip_graph, "_VERBOSE", 0)
     with pytest.raises(hr.CaptureError, match="does not show"):
         DriverGraph(lambda: amd.driver.copy(tensor.address, tensor.address + 4, 4, stream.handle), stream)
+
+
+def test_copies_are_read_without_a_writable_folder(amd, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    stream = amd.stream()
+    source, target = amd.upload(VALUES, stream), amd.upload(0 * VALUES, stream)
+    graph = DriverGraph(lambda: amd.driver.copy(target.address, source.address, VALUES.size, stream.handle), stream)
+    graph.launch(stream)
+    assert (amd.download(target, stream) == VALUES).all()
+    graph.close()

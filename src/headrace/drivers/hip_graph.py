@@ -1,9 +1,9 @@
 """Reading what a captured HIP graph holds."""
 
 import ctypes
+import os
 import re
 from collections import Counter
-from tempfile import NamedTemporaryFile
 from typing import Any
 
 from headrace.drivers.rocm import Rocm
@@ -27,8 +27,8 @@ def copied_addresses(rocm: Rocm, graph: Any, copies: int) -> set[int]:
     """Both ends of each. hipGraphMemcpyNodeGetParams gives zeros for a flat copy, but the graph's drawing has them."""
     if not copies:
         return set()
-    with NamedTemporaryFile(suffix=".dot") as drawing:
-        rocm.bindings.hipGraphDebugDotPrint(graph, drawing.name, _VERBOSE)
+    with open(os.memfd_create("graph"), "rb") as drawing:  # HIP takes a path, and no folder may be writable
+        rocm.bindings.hipGraphDebugDotPrint(graph, f"/proc/self/fd/{drawing.fileno()}", _VERBOSE)
         ends = [_ADDRESS.findall(fields) for fields in _COPY.findall(drawing.read())]
     if [len(pair) for pair in ends] != [2] * copies:
         raise CaptureError(f"HIP {rocm.version} does not show whether the engine's copies stay on the device")
