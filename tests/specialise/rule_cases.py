@@ -29,14 +29,14 @@ def recurrent(op, direction, outputs, lengths=""):
     return case(body, f"float[T,B,4] x, float[{sides},B,3] h" + ", int32[B] given" * bool(lengths), outputs)
 
 
-def resize(mode, transform, target, rounding="round_prefer_floor"):
+def resize(mode, transform, target, rounding="round_prefer_floor", opset=18):
     attributes = f'mode="{mode}", coordinate_transformation_mode="{transform}", nearest_mode="{rounding}"'
     if isinstance(target, float):
-        return case(f"{floats('f', 1, 1, 1, target)} y = Resize<{attributes}>(x, , f)", "float[1,2,4,W] x")
+        return case(f"{floats('f', 1, 1, 1, target)} y = Resize<{attributes}>(x, , f)", "float[1,2,4,W] x", opset=opset)
     body = (
         f"{ints('lead', 1, 2, 4)} {size('m', 'u', 0)} s = Concat<axis=0>(lead, m); y = Resize<{attributes}>(x, , , s)"
     )
-    return case(body, "float[1,2,4,W] x, float[U] u")
+    return case(body, "float[1,2,4,W] x, float[U] u", opset=opset)
 
 
 NORM = weights("scale", 4) + weights("shift", 4)
@@ -234,6 +234,7 @@ MOVED = {
         f"{TABLES} y = {MS}RotaryEmbedding(x, i, cos, sin)", "float[B,2,T,2] x, int64[B,T] i"
     ),
     "LSTM with lengths": recurrent("LSTM", "bidirectional", "y last cell", "lengths"),
+    "Resize to a size, as TensorFlow does": resize("nearest", "tf_half_pixel_for_nn", "U", "floor", 15),
 }
 """They read the true sizes on the device in other ways."""
 
@@ -294,5 +295,6 @@ FREE = {
         f"y = {MS}MatMulNBits<K=16, N=1, bits=4, block_size=16>(x, k, s)",
         "float[B,T,16] x",
     ),
+    "Resize as TensorFlow does": resize("nearest", "tf_half_pixel_for_nn", 3.0, "floor", 15),
 }
 """They need neither a mask nor a true size."""

@@ -10,7 +10,7 @@ from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, less, ma
 from headrace.models.onnx.specialise.step import Rule, Step
 from headrace.models.onnx.specialise.tensors import FLOAT, INT64, NoRule, Tensor
 
-_BY_SCALE = ("half_pixel", "pytorch_half_pixel", "asymmetric")
+_BY_SCALE = ("half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn")
 _RESAMPLES = "resamples it"
 _TIE = 1e-6  # a coordinate this close to a half counts as one
 
@@ -18,7 +18,9 @@ _TIE = 1e-6  # a coordinate this close to a half counts as one
 def _resize(step: Step) -> list[Tensor]:
     g, x, is_old = step.g, step[0], step.g.opset < 11
     transform = step.attribute("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel")
-    if transform.startswith("tf_") or step.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+    is_floored = (step.attribute("mode", "nearest"), step.attribute("nearest_mode")) == ("nearest", "floor")
+    is_covered = not transform.startswith("tf_") or (transform in _BY_SCALE and is_floored)
+    if not is_covered or step.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise NoRule("moves rows by a rule that is not covered")
     axes = [range(x.rank)[axis] for axis in step.attribute("axes") or range(x.rank)]
     sizes = step.sizes(3)
@@ -84,7 +86,10 @@ def _coordinates(g: Graph, transform: str, old: Size, new: Size, scale: float | 
     ratio = g.math("Div", new, g.number(old, FLOAT)) if scale is None else scale
     if transform == "asymmetric":
         return g.math("Div", rows, ratio)
-    centres = g.math("Sub", g.math("Div", g.math("Add", rows, 0.5), ratio), 0.5)
+    centres = g.math("Div", g.math("Add", rows, 0.5), ratio)
+    if transform == "tf_half_pixel_for_nn":
+        return centres
+    centres = g.math("Sub", centres, 0.5)
     return centres if transform == "half_pixel" else g.math("Mul", centres, less(1, new))
 
 
