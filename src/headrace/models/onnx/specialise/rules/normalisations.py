@@ -7,8 +7,9 @@ from functools import partial
 import onnx_ir as ir
 
 from headrace.models.onnx.specialise.graph import Graph
-from headrace.models.onnx.specialise.masks import mask, padded_axes, true_mean, view
+from headrace.models.onnx.specialise.masks import expand, mask, padded_axes, true_mean, view
 from headrace.models.onnx.specialise.moves import align, broadcast
+from headrace.models.onnx.specialise.sizes import Size, plain
 from headrace.models.onnx.specialise.step import Rule, Step
 from headrace.models.onnx.specialise.tensors import FLOAT, NoRule, Tensor
 
@@ -112,11 +113,25 @@ def _by_channel(step: Step) -> list[Tensor]:
     return [view(g, result, x.dims)]
 
 
+def _spread(g: Graph, x: Tensor, dim: Size) -> Tensor:
+    """A vector of one repeated number can take any layout, so no rows need to move to meet it."""
+    if x.rank != 1 or x.op is None or x.op.op_type != "Expand" or not (number := x.op.inputs[0]) or number.rank:
+        return x
+    g.equate(plain(x.dims[0]), plain(dim))
+    return expand(g, number, [dim])
+
+
 def _batch_norm(step: Step) -> list[Tensor]:
     if step.attribute("training_mode") or not step.attribute("spatial", 1) or len(step.node.outputs) > 1:
         raise NoRule("takes statistics from the batch")
-    step.g.refuse(step[0].dims[1:2], "has a scale for each row")
-    step.fixed(1, 2, 3, 4)
+    if step[0].rank > 1 and all(padded_axes(step[index].dims) for index in range(1, 5)):
+        # Keras spells a layer normalisation so, with each row as a channel.
+        labels = [[None, 0, *[None] * (step[0].rank - 2)], *[[0]] * 4]
+        parameters = [_spread(step.g, step[index], step[0].dims[1]) for index in range(1, 5)]
+        step.inputs[:], _ = align(step.g, [step[0], *parameters], labels)
+    else:
+        step.g.refuse(step[0].dims[1:2], "has a scale for each row")
+        step.fixed(1, 2, 3, 4)
     return step.emit(step[0].dims)
 
 
