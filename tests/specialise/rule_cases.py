@@ -235,6 +235,23 @@ MOVED = {
     ),
     "LSTM with lengths": recurrent("LSTM", "bidirectional", "y last cell", "lengths"),
     "Resize to a size, as TensorFlow does": resize("nearest", "tf_half_pixel_for_nn", "U", "floor", 15),
+    "SpaceToDepth of channels": case("y = SpaceToDepth<blocksize=2>(x)", "float[B,C,2,4] x"),
+    **{
+        f"DepthToSpace of channels, {mode}": case(
+            f'j = Concat<axis=1>(x, x, x, x); d = CumSum(j, s1); y = DepthToSpace<blocksize=2, mode="{mode}">(d)',
+            "float[B,C,2,W] x",
+        )
+        for mode in ["DCR", "CRD"]
+    },
+    "dilation as TensorFlow exports it": case(
+        f"{weights('k', 2, 2, 1, 3)} {size('w', 'x', 3)} odd = Mod(w, two); {ints('before', 7, 0)}"
+        "p = Pad(odd, before); e = Pad(x, p); a = Transpose<perm=[1,0,2,3]>(e); d = SpaceToDepth<blocksize=2>(a);"
+        "f = Transpose<perm=[1,0,2,3]>(d); c = Conv<pads=[0,1,0,1]>(f, k);"
+        " g = Transpose<perm=[1,0,2,3]>(c);"
+        f"h = DepthToSpace<blocksize=2>(g); {ints('far', 2**31 - 1)} even = Sub(one, odd); all = Mul(even, far);"
+        "stop = Sub(all, odd); y = Slice(h, zero, stop, rest)",
+        "float[B,2,2,W] x",
+    ),
 }
 """They read the true sizes on the device in other ways."""
 

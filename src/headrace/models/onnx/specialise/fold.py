@@ -148,6 +148,15 @@ def _expand(step: Step, x: Array) -> Array | None:
     return np.broadcast_to(x, shape) if math.prod(shape) <= LARGEST_READ else None
 
 
+def _pad(step: Step, x: Array) -> Array | None:
+    if step[0].dtype in _FLOATS or step.has(3) or step.attribute("mode", "constant") != "constant":
+        return None
+    widths = np.reshape(step.constants(1), (2, x.ndim)).T
+    if math.prod((widths.sum(1) + x.shape).tolist()) > LARGEST_READ:
+        return None
+    return np.pad(x, widths, constant_values=step.constants(2) or 0)
+
+
 def _reduce(step: Step, x: Array) -> Array | None:
     if x.ndim != 1 or step[0].dtype in _FLOATS or step.attribute("noop_with_empty_axes") or not x.size:
         return None
@@ -183,6 +192,7 @@ _LAYOUT: dict[str, Callable[[Step, Array], Any]] = {
     "Slice": _slice,
     "Reshape": _reshape,
     "Expand": _expand,
+    "Pad": _pad,
     "Split": _split,
     **dict.fromkeys(_REDUCTIONS, _reduce),
 }

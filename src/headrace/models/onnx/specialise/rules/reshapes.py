@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import positions, view
-from headrace.models.onnx.specialise.moves import allocated_position, conform, take
+from headrace.models.onnx.specialise.moves import allocated_position, compact, conform, take
 from headrace.models.onnx.specialise.sizes import (
     Size,
     Sym,
@@ -171,21 +171,31 @@ def _transpose(step: Step) -> list[Tensor]:
     return _carry(x, step.emit([x.dims[axis] for axis in order])[0], order)
 
 
+def _depth(step: Step, channels: Size) -> list[Size]:
+    """How the channels and the places in a block share one axis. TensorFlow puts its batch there to dilate."""
+    places = step.attribute("blocksize") ** 2
+    return [channels, places] if step.attribute("mode") == "CRD" else [places, channels]
+
+
 def _depth_to_space(step: Step) -> list[Tensor]:
-    (batch, channels, height, width), block = step.compacted(0, 1, 2, 3).dims, step.attribute("blocksize")
-    step.g.refuse([channels], "regroups its rows")
-    step.g.depend([height, width], "changes its size")
-    step.g.require(equal(channels % block**2, 0))
+    g, x, block = step.g, step.compacted(0, 2, 3), step.attribute("blocksize")
+    batch, channels, height, width = x.dims
+    g.depend([height, width], "changes its size")
+    g.require(equal(channels % block**2, 0))
+    if isinstance(channels, Sym):
+        depth = _depth(step, channels // block**2)
+        batch = plain(batch)
+        x = compact(g, reshape(g, x, [batch, *depth, height, width]))
+        step[0] = view(g, x, [batch, merged(depth), height, width])
     return step.emit([batch, channels // block**2, height * block, width * block])
 
 
 def _space_to_depth(step: Step) -> list[Tensor]:
     g, block = step.g, step.attribute("blocksize")
-    g.refuse(step[0].dims[1:2], "regroups its rows")
     for axis in (2, 3):
         step[0] = conform(g, step[0], axis, step[0].dims[axis] // block * block)
     batch, channels, height, width = step[0].dims
-    return step.emit([batch, channels * block**2, height // block, width // block])
+    return step.emit([batch, merged(_depth(step, channels)), height // block, width // block])
 
 
 RULES: dict[str, Rule] = {

@@ -8,7 +8,18 @@ import onnx_ir as ir
 from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import choose, mask, positions, view
 from headrace.models.onnx.specialise.moves import align, clamp, compact, cut, take
-from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, at_most, equal, less, maximum, minimum, plain
+from headrace.models.onnx.specialise.sizes import (
+    Size,
+    Sym,
+    at_bucket,
+    at_most,
+    equal,
+    less,
+    linear,
+    maximum,
+    minimum,
+    plain,
+)
 from headrace.models.onnx.specialise.step import Rule, Step
 from headrace.models.onnx.specialise.tensors import NoRule, Op, Rejected, Tensor
 
@@ -23,6 +34,8 @@ def _window(g: Graph, dim: Size, start: Size, end: Size, stride: int) -> tuple[S
     """The first row and the number of rows."""
     if isinstance(end, int) and stride < 0 and end >= _TO_THE_END:
         raise Rejected("slices backwards to the far end")
+    if isinstance(end, Sym) and max(map(abs, linear(end)[1].values())) >= _TO_THE_END:
+        end = maximum(end + dim * less(end, 0), 0)  # It crops some sizes from the back, and others not at all.
     start, end = (at + dim if g.decide(less(at, 0), "slices it") else at for at in (start, end))
     if stride > 0:  # A start beyond the end leaves no rows, so it needs no limit of its own.
         start = maximum(start, 0)
