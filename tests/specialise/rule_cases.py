@@ -252,6 +252,10 @@ MOVED = {
         "stop = Sub(all, odd); y = Slice(h, zero, stop, rest)",
         "float[B,2,2,W] x",
     ),
+    "Pad to a multiple and crop back": case(
+        "m = Neg(t); e = Mod(m, four); p = Concat<axis=0>(zero, zero, zero, e); w = Pad(x, p); r = Softmax(w);"
+        "y = Slice(r, zero, t, one)"
+    ),
 }
 """They read the true sizes on the device in other ways."""
 

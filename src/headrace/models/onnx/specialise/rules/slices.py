@@ -52,6 +52,7 @@ def _reaches_the_end(g: Graph, dim: Size, end: Size) -> bool:
     """Exporters slice an axis to a size that they know to be its own, such as a mask to the length of the keys."""
     if isinstance(dim, Sym) and isinstance(end, Sym) and dim.sample == end.sample:
         is_chance = dim.op == end.op == "input" and not g.are_namesakes(dim.members | end.members)
+        is_chance |= dim.members == end.members  # A crop back from a multiple leaves some sizes as they are.
         if dim == end or ({dim.op, end.op} <= {"input", "sum"} and not is_chance):
             g.equate(dim, end)
             return True
