@@ -256,6 +256,10 @@ MOVED = {
         "m = Neg(t); e = Mod(m, four); p = Concat<axis=0>(zero, zero, zero, e); w = Pad(x, p); r = Softmax(w);"
         "y = Slice(r, zero, t, one)"
     ),
+    "ReverseSequence": case(
+        "m = Sub(i, s1); f = Mul(m, n); y = ReverseSequence<batch_axis=0, time_axis=1>(x, f)",
+        "float[B,T] x, int64[B] i",
+    ),
 }
 """They read the true sizes on the device in other ways."""
 

@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN. Nothing here adds `sequence_lens`, which a GPU engine reads on the host.
+"""LSTM, GRU, RNN and ReverseSequence. Nothing here adds `sequence_lens`, which a GPU engine reads on the host.
 
 Going forwards, padding comes after every real step, so only the final state needs care. Going backwards, the real
 steps are moved to the end, where the scan starts.
@@ -9,7 +9,7 @@ import numpy as np
 from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import expand, is_real, mask, positions, view
 from headrace.models.onnx.specialise.moves import align, cut, take
-from headrace.models.onnx.specialise.sizes import Sym
+from headrace.models.onnx.specialise.sizes import Size, Sym
 from headrace.models.onnx.specialise.step import Rule, Step
 from headrace.models.onnx.specialise.tensors import NoRule, Tensor
 
@@ -34,13 +34,29 @@ def _recurrent(step: Step) -> list[Tensor]:
     (time, batch, features), (directions, _, hidden) = step[0].dims, step[2].shape
     g.refuse([features, *(step[n].dims[axis] for n in step.given(5, 6) for axis in (0, 2))], "contracts along it")
     g.depend([time], "scans along it")
-    if step.has(4):  # The model's own lengths hide the padding. One that is too long must stay so.
-        step[4] = lengths = mask(g, step[4], None, 1)
-        if isinstance(time, Sym):
-            step[4] = g.math("Where", g.math("Less", lengths, time + 1), lengths, time.bucket + 1)
+    if step.has(4):  # The model's own lengths hide the padding.
+        step[4] = _lengths(g, step[4], time)
     if step.has(4) or not isinstance(time, Sym):
         return step.emit([time, directions, batch, hidden], *[[directions, batch, hidden]] * 2)
     return _over_padded_time(step, time)
+
+
+def _lengths(g: Graph, lengths: Tensor, time: Size) -> Tensor:
+    """One that is too long must stay so."""
+    lengths = mask(g, lengths, None, 1)
+    if not isinstance(time, Sym):
+        return lengths
+    return g.math("Where", g.math("Less", lengths, time + 1), lengths, time.bucket + 1)
+
+
+def _reverse_sequence(step: Step) -> list[Tensor]:
+    axis = step.axis(0, "time_axis")
+    x = step.compacted(0, axis)
+    step.g.depend([x.dims[axis]], "scans along it")
+    labels = ["batch" if each == step.axis(1, "batch_axis") else None for each in range(x.rank)]
+    (step[0], lengths), _ = align(step.g, [x, step[1]], [labels, ["batch"]])
+    step[1] = _lengths(step.g, lengths, x.dims[axis])
+    return step.emit(step[0].dims)
 
 
 def _over_padded_time(step: Step, time: Sym) -> list[Tensor]:
@@ -93,4 +109,4 @@ def _hold_cell(step: Step, time: Sym) -> None:
     step[1] = _join(g, [step[1], g.constant(np.tile(gates[:, None], (directions, 1, 1)), x.dtype)], 2)
 
 
-RULES: dict[str, Rule] = dict.fromkeys(["GRU", "LSTM", "RNN"], _recurrent)
+RULES: dict[str, Rule] = {**dict.fromkeys(["GRU", "LSTM", "RNN"], _recurrent), "ReverseSequence": _reverse_sequence}
