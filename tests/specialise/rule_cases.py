@@ -328,5 +328,7 @@ FREE = {
         "y = Reshape(z, back)",
         SEQUENCE,
     ),
+    "STFT with no axis for the complex part": case("y = STFT(x, s1, , s2)"),
+    "DFT of each frame": case("y = DFT<axis=2, onesided=1>(x)", "float[B,T,4,1] x"),
 }
 """They need neither a mask nor a true size."""

@@ -1,9 +1,9 @@
-"""Operators of which only the batch can be padded. ONNX's shape inference gives their other sizes."""
+"""Operators of which only the batch, or the rows, can be padded. ONNX's shape inference gives their other sizes."""
 
 from functools import partial
 
 from headrace.models.onnx.specialise.infer import infer, static_type
-from headrace.models.onnx.specialise.masks import mask
+from headrace.models.onnx.specialise.masks import mask, padded_axes
 from headrace.models.onnx.specialise.moves import align
 from headrace.models.onnx.specialise.sizes import Sym
 from headrace.models.onnx.specialise.step import Rule, Step
@@ -32,9 +32,14 @@ def _by_row(step: Step, batched: tuple[int, ...] = (0,), least_rank: int = 2) ->
 
 def _dft(step: Step) -> list[Tensor]:
     (axis,) = step.constants(2, "axis") or [-2 if step.g.opset >= 20 else 1]
-    if axis % step[0].rank == 0:
-        raise NoRule("transforms the batch")
-    return _by_row(step)
+    x = step[0]
+    own = range(x.rank)[axis], x.rank - 1
+    if padded_axes(x.dims, own) or any(step[index].carried() for index in step.given(1)):
+        raise NoRule("transforms along it")
+    dtype, shape = static_type(infer(step).get("out0"))
+    if shape is None:
+        raise NoRule("has outputs whose shapes are not known")
+    return step.emit([shape[n] if n in own else dim for n, dim in enumerate(x.dims)], dtypes=[dtype])
 
 
 RULES: dict[str, Rule] = {

@@ -182,7 +182,7 @@ def _pool(step: Step) -> list[Tensor]:
 
 
 def _stft(step: Step) -> list[Tensor]:
-    (batch, samples, _), (hop,) = step.compacted(0, 1).dims, step.constants(1)
+    (batch, samples, *_), (hop,) = step.compacted(0, 1).dims, step.constants(1)
     step.fixed(2)
     step.g.refuse(step[0].dims[2:], "matches it with a fixed size")
     step.g.depend([samples], "convolves along it")
