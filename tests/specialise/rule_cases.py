@@ -330,5 +330,13 @@ FREE = {
     ),
     "STFT with no axis for the complex part": case("y = STFT(x, s1, , s2)"),
     "DFT of each frame": case("y = DFT<axis=2, onesided=1>(x)", "float[B,T,4,1] x"),
+    "Range of centres": case(
+        "h = Constant<value_float=0.5>(); o = Constant<value_float=1.0>(); f = Cast<to=1>(n); r = Range(h, f, o);"
+        "y = Add(x, r)"
+    ),
+    "Range in tenths": case(
+        "z = Constant<value_float=0.0>(); d = Constant<value_float=0.1>(); f = Cast<to=1>(n); m = Mul(f, d);"
+        "y = Range(z, m, d)"
+    ),
 }
 """They need neither a mask nor a true size."""

@@ -1,6 +1,5 @@
 """Operators that read sizes, or make a tensor from them."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,11 @@ from headrace.models.onnx.specialise.moves import conform
 from headrace.models.onnx.specialise.sizes import (
     Size,
     Sym,
+    apply,
     at_bucket,
     at_most,
     at_sample,
+    equal,
     is_integer,
     maximum,
     merged,
@@ -63,12 +64,18 @@ def _range(step: Step) -> list[Tensor]:
     (start,), (limit,), (delta,) = (map(whole, each) for each in (step.sizes(0), step.sizes(1), step.constants(2)))
     if all(map(is_integer, (start, limit, delta))):
         count = maximum(-((start - limit) // delta) if delta > 0 else -((limit - start) // -delta), 0)
-    elif isinstance(start, Sym) or isinstance(limit, Sym):
-        raise NoRule("counts along it in fractions")
-    else:  # Engines add up the steps, and round at each.
-        count = max(math.ceil((limit - start) / delta), 0)
-        values = np.cumsum(np.array([start, *[delta] * count][:count], dtype.numpy()), dtype=dtype.numpy())
-        return [g.constant(values, dtype)]
+    elif isinstance(start, Sym):
+        raise NoRule("counts from it in fractions")
+    else:
+        distance = apply("-", limit, start)
+        count, rounded = (apply("ceil", apply("/", each, delta)) for each in (distance, apply("float32", distance)))
+        if not isinstance(count, Sym):
+            count = max(count, 0)
+        elif dtype == FLOAT:  # Engines subtract in either precision.
+            g.require(equal(count, rounded))
+        # Engines add up the steps, and round at each.
+        terms = np.array([start, *[delta] * at_bucket(count)][:-1], dtype.numpy())
+        return [_counted(step, np.cumsum(terms, dtype=dtype.numpy()), [count], dtype)]
     steps = np.arange(at_bucket(count)) * delta
     if isinstance(start, Sym):
         g.depend([start], AS_NUMBER)
