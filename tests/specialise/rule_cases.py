@@ -260,6 +260,14 @@ MOVED = {
         "m = Sub(i, s1); f = Mul(m, n); y = ReverseSequence<batch_axis=0, time_axis=1>(x, f)",
         "float[B,T] x, int64[B] i",
     ),
+    **{
+        f"GridSample, {outside}, corners {corners}": case(
+            f'y = GridSample<padding_mode="{outside}", align_corners={corners}>(x, u)', f"{IMAGE}, float[1,U,8,2] u"
+        )
+        for outside in ["zeros", "border"]
+        for corners in (0, 1)
+    },
+    "GridSample of one fixed row": case("y = GridSample<align_corners=1>(x, u)", "float[B,2,1,W] x, float[B,3,8,2] u"),
 }
 """They read the true sizes on the device in other ways."""
 

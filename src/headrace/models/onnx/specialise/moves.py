@@ -39,6 +39,12 @@ def clamp(g: Graph, index: Tensor, low: "Size | None", high: Size) -> Tensor:
     return g.math("Where", g.math("Less", index, high), index, high)
 
 
+def repeat_last(g: Graph, x: Tensor, axis: int) -> Tensor:
+    """Fill the padding of an axis with its last real row."""
+    dim = g.tied(x.dims[axis])
+    return g.emit("Gather", [x, clamp(g, positions(g, dim), None, dim - 1)], x.dims, axis=axis)
+
+
 def allocated_position(g: Graph, index: Tensor, dim: Size) -> Tensor:
     """Where the real rows with these numbers lie in a merged dimension."""
     inner = parts(dim)

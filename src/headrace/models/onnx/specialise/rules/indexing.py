@@ -1,6 +1,7 @@
 """Operators that read or write at indices. An index in the padding may be anything, so it is masked."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -8,7 +9,7 @@ import onnx_ir as ir
 from headrace.models.onnx.specialise.counting import broadcast_counts, span
 from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import choose, expand, is_real, mask, padded_axes
-from headrace.models.onnx.specialise.moves import align, compact, cut
+from headrace.models.onnx.specialise.moves import align, compact, cut, repeat_last
 from headrace.models.onnx.specialise.rules.reshapes import reshape
 from headrace.models.onnx.specialise.sizes import (
     Size,
@@ -22,7 +23,7 @@ from headrace.models.onnx.specialise.sizes import (
     segments,
 )
 from headrace.models.onnx.specialise.step import AS_NUMBER, Rule, Step
-from headrace.models.onnx.specialise.tensors import INT64, Rejected, Tensor
+from headrace.models.onnx.specialise.tensors import FLOAT, INT64, Rejected, Tensor
 
 
 def checked(g: Graph, index: Tensor, dims: Sequence[Size], verb: str = "gathers along it") -> Tensor:
@@ -208,9 +209,24 @@ def _one_hot(step: Step) -> list[Tensor]:
 def _grid_sample(step: Step) -> list[Tensor]:
     g, rest = step.g, [None] * (step[0].rank - 1)
     (x, grid), _ = align(g, [step[0], step[1]], [[0, *rest]] * 2)
-    g.refuse([*x.dims[2:], grid.dims[-1]], "samples along it")
+    g.refuse(grid.dims[-1:], "samples along it")
+    if axes := sorted(padded_axes(x.dims, range(2, x.rank))):
+        x, grid = _sampled_in_bucket(step, compact(g, x, axes), axes, grid)
     step[0], step[1] = x, mask(g, grid, None, 0)
     return step.emit([*x.dims[:2], *grid.dims[1:-1]])
+
+
+def _sampled_in_bucket(step: Step, x: Tensor, axes: list[int], grid: Tensor) -> tuple[Tensor, Tensor]:
+    """The image with its own surroundings in its padding, and a grid that is scaled to point at the same places."""
+    g, outside, corners = step.g, step.attribute("padding_mode", "zeros"), step.attribute("align_corners", 0)
+    g.depend(x.dims[2:], "samples along it")
+    # Scaling rounds, which would move a nearest neighbour, or any place in 16 bits.
+    if "linear" not in step.attribute("mode", "linear") or outside == "reflection" or grid.dtype != FLOAT:
+        g.refuse(x.dims[2:], "samples along it")
+    x = mask(g, x, axes, 0) if outside == "zeros" else reduce(partial(repeat_last, g), axes, x)
+    spans = [dim - corners for dim in x.dims[:1:-1]]
+    ratios = g.math("Div", g.cast(g.constant(spans), FLOAT), g.constant([max(at_bucket(n), 1) for n in spans], FLOAT))
+    return x, g.math("Sub", g.math("Mul", g.math("Add", grid, 1), ratios), 1)
 
 
 RULES: dict[str, Rule] = {

@@ -5,7 +5,7 @@ from typing import Any
 from headrace.models.onnx.specialise.fold import scaled
 from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import mask, positions, view
-from headrace.models.onnx.specialise.moves import clamp, compact
+from headrace.models.onnx.specialise.moves import clamp, compact, repeat_last
 from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, less, maximum, plain, quotient
 from headrace.models.onnx.specialise.step import Rule, Step
 from headrace.models.onnx.specialise.tensors import FLOAT, INT64, NoRule, Tensor
@@ -48,7 +48,7 @@ def _resize(step: Step) -> list[Tensor]:
             continue
         g.require(transform != "pytorch_half_pixel" or less(1, new))
         if not _stays_inside(step, transform, ratio):
-            x = g.emit("Gather", [x, clamp(g, positions(g, old), None, old - 1)], x.dims, axis=axis)
+            x = repeat_last(g, x, axis)
     resized = [x.dims[axis] if axis in by_hand else dim for axis, dim in enumerate(dims)]
     if tuple(resized) != x.dims or not by_hand:
         if step.attribute("mode", "nearest") != "nearest":
