@@ -23,7 +23,7 @@ REFUSALS = (
 
 def parse(body, inputs="float[B,4] x", outputs="y", opset=18, functions=""):
     """Statements are separated by semicolons. Outputs have no declared type, so only the operators can tell."""
-    header = f'<ir_version: 9, opset_import: ["": {opset}, "com.microsoft": 1, "custom": 1]>'
+    header = f'<ir_version: 9, opset_import: ["": {opset}, "com.microsoft": 1, "ai.onnx.ml": 1, "custom": 1]>'
     model = onnx.parser.parse_model(f"{header} g ({inputs}) => () {{ {body.replace(';', ' ')} }} {functions}")
     declared = {value.name: value for value in model.graph.input}
     model.graph.output.extend(declared.get(name, onnx.ValueInfoProto(name=name)) for name in outputs.split())

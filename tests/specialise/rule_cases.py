@@ -44,6 +44,12 @@ PACKED = f"{weights('w', 4, 12)} {weights('bias', 12)}"
 KEYS = "float[B,T,4] x, float[B,U,4] u"
 TABLES = weights("cos", 8, 1) + weights("sin", 8, 1)
 
+TREE = (
+    'nodes_treeids=[0,0,0], nodes_nodeids=[0,1,2], nodes_featureids=[1,0,0], nodes_modes=["BRANCH_LEQ","LEAF","LEAF"],'
+    "nodes_values=[0.0,0.0,0.0], nodes_truenodeids=[1,0,0], nodes_falsenodeids=[2,0,0],"
+    "{0}_treeids=[0,0], {0}_nodeids=[1,2], {0}_ids=[0,1], {0}_weights=[0.3,0.8]"
+)
+
 COUNTERS = (
     f"{ints('front', 0)} {ints('back', 1)} count = Squeeze(b); rows = Range(s0, count, s1); at = Range(s0, n, s1);"
     "down = Unsqueeze(rows, back); across = Unsqueeze(at, front);"
@@ -345,6 +351,14 @@ FREE = {
     "Range in tenths": case(
         "z = Constant<value_float=0.0>(); d = Constant<value_float=0.1>(); f = Cast<to=1>(n); m = Mul(f, d);"
         "y = Range(z, m, d)"
+    ),
+    "trees that regress": case(
+        f"y = ai.onnx.ml.TreeEnsembleRegressor<{TREE.format('target')}, n_targets=2>(x)", "float[B,2] x"
+    ),
+    "trees that classify": case(
+        f"y, p = ai.onnx.ml.TreeEnsembleClassifier<{TREE.format('class')}, classlabels_int64s=[4,5]>(x)",
+        "float[B,2] x",
+        "y p",
     ),
 }
 """They need neither a mask nor a true size."""

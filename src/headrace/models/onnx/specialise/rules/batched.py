@@ -7,9 +7,9 @@ from headrace.models.onnx.specialise.masks import mask, padded_axes
 from headrace.models.onnx.specialise.moves import align
 from headrace.models.onnx.specialise.sizes import Sym
 from headrace.models.onnx.specialise.step import Rule, Step
-from headrace.models.onnx.specialise.tensors import NoRule, Tensor
+from headrace.models.onnx.specialise.tensors import FLOAT, INT64, NoRule, Tensor
 
-_PREDICTORS = "LinearClassifier LinearRegressor Normalizer Scaler TreeEnsembleClassifier TreeEnsembleRegressor"
+_PREDICTORS = "LinearClassifier LinearRegressor Normalizer Scaler"
 
 
 def _by_row(step: Step, batched: tuple[int, ...] = (0,), least_rank: int = 2) -> list[Tensor]:
@@ -42,7 +42,20 @@ def _dft(step: Step) -> list[Tensor]:
     return step.emit([shape[n] if n in own else dim for n, dim in enumerate(x.dims)], dtypes=[dtype])
 
 
+def _trees(step: Step) -> list[Tensor]:
+    """ONNX infers no shapes for these in their first opset, nor in those that have retired them."""
+    if step[0].rank != 2 or isinstance(step[0].dims[1], Sym):
+        raise NoRule("has a mask rule only for its batch")
+    rows = step[0].dims[0]
+    if step.node.op_type == "TreeEnsembleRegressor":
+        return step.emit([rows, step.attribute("n_targets")], dtypes=[FLOAT])
+    if not (classes := step.attribute("classlabels_int64s")):
+        raise NoRule("has no mask rule for labels that are strings")
+    return step.emit([rows], [rows, len(classes)], dtypes=[INT64, FLOAT])
+
+
 RULES: dict[str, Rule] = {
+    **dict.fromkeys(["ai.onnx.ml.TreeEnsembleClassifier", "ai.onnx.ml.TreeEnsembleRegressor"], _trees),
     **{f"ai.onnx.ml.{name}": _by_row for name in _PREDICTORS.split()},
     "Col2Im": _by_row,
     "DeformConv": partial(_by_row, batched=(0, 2, 4)),
