@@ -143,7 +143,9 @@ BLOCKED = {
     "Reshape 'y' regroups its rows": parse(f"{ints('s', 4, -1)} y = Reshape(x, s)"),
     "NonZero 'y' has no mask rule": parse("y = NonZero(x)"),
     "Relu 'y' has no mask rule": parse("y = custom.Relu(x)"),
-    "Add 'y' reads a tensor whose shape is not known": parse("u = custom.Make(); y = Add(x, u)"),
+    "Add 'y' reads a tensor whose shape is not known after Make 'u'": parse(
+        "u = custom.Make(); v = Relu(u); y = Add(x, v)"
+    ),
     "MaxPool 'p' gives indices that depend on the allocated size": parse(
         "p, y = MaxPool<kernel_shape=[2]>(x)", "float[B,1,4] x"
     ),

@@ -31,8 +31,10 @@ def keep(step: Step, captured: Mapping[ir.Value, Tensor], infers: bool) -> list[
     types = infer(step) if infers and not any(True for _ in subgraphs(node)) else {}
     inferred = [types.get(f"out{index}") for index in range(len(node.outputs))]
     results = step.g.add(op, map(static_type, inferred))
+    lost_at = next((each.lost_at for each in step.inputs if each and each.lost_at), step.g.where)
     for tensor, value, found in zip(results, node.outputs, inferred, strict=True):
         tensor.name, tensor.inferred = value.name, found
+        tensor.lost_at = lost_at if tensor.known_dims is None else None
     return results
 
 

@@ -66,11 +66,13 @@ class Tensor:
     """The constant that it is at the bucket's size, if its corner is right at every size."""
     inferred: onnx.TypeProto | None = None
     """What is known of its type when its dimensions are not."""
+    lost_at: str | None = None
+    """The first node on the way to it whose output has no known dimensions."""
 
     @property
     def dims(self) -> Dims:
         if self.known_dims is None:
-            raise NoRule("reads a tensor whose shape is not known")
+            raise NoRule("reads a tensor whose shape is not known" + (f" after {self.lost_at}" if self.lost_at else ""))
         return self.known_dims
 
     @property
