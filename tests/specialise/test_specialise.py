@@ -3,6 +3,7 @@ import sys
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 
 from headrace.errors import InputError, ModelError
@@ -213,6 +214,21 @@ def test_shapes_fold_through_group_query_attention():
 def test_outputs_may_be_inputs_constants_or_each_other():
     model = case("y = Identity(x); r = Relu(x); p = Identity(r); q = Identity(r)", outputs="q x y four p t")
     assert lengths_served(model, 3, 2) == [1, 2, 3]
+
+
+def test_the_engine_can_optimise_a_rewriting_of_what_it_has_optimised(tmp_path):
+    def optimised(model):
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "model.onnx"), 4
+        ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        return ir.from_proto(onnx.load(options.optimized_model_filepath))
+
+    # It makes a Split of these Gathers, and later another of those that read the true sizes.
+    body = "p = Gather(x, s0); q = Gather(x, s1); u = Unsqueeze(p, two); v = Unsqueeze(q, rest); m = Mul(u, v);"
+    first = optimised(case(f"{body} y = ReduceMax(m)", "float[2,B,T] x"))
+    second = optimised(ir.to_proto(specialise(first, {"x": (2, 3, 4)}, [("x", 1), ("x", 2)]).model))
+    assert [[node.op_type for node in each.graph].count("Split") for each in (first, second)] == [1, 2]
 
 
 def test_weights_are_shared_and_not_read_and_the_model_is_not_changed():

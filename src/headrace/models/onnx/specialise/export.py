@@ -97,7 +97,7 @@ class Export:
             return self._values[tensor]
         if tensor.allocated is not None:
             value = self._value(tensor.allocated)
-        elif tensor.weight is not None and (tensor.name is not None or tensor.read() is None):
+        elif tensor.weight is not None and (_keeps_name(tensor) or tensor.read() is None):
             value = self._weight(tensor.weight, tensor.name, self._initializers, self._nodes)
         elif tensor.carried():
             assert tensor.data is not None
@@ -159,6 +159,11 @@ class Export:
             nodes.append(ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=name))
         inputs_, outputs = [scope[value] for value in graph.inputs], [scope[value] for value in graph.outputs]
         return ir.Graph(inputs_, outputs, nodes=nodes, initializers=initializers, name=graph.name)
+
+
+def _keeps_name(weight: Tensor) -> bool:
+    """ONNX Runtime's fusions give their axes and lengths fixed names, and fail where an earlier run has left those."""
+    return weight.name is not None and weight.dtype != INT64
 
 
 def _pausing(nodes: list[ir.Node], pause: Callable[[], None]) -> Iterator[ir.Node]:
