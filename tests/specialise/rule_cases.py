@@ -336,7 +336,8 @@ FREE = {
     ),
     "Resize as TensorFlow does": resize("nearest", "tf_half_pixel_for_nn", 3.0, "floor", 15),
     "layer norm as Keras exports it": case(
-        "s = Concat<axis=0>(one, rest, four); r = Reshape(x, s); count = Mul(b, t); a = Concat<axis=0>(zero, two);"
+        "s = Concat<axis=0>(one, rest, four); r = Reshape(x, s); a = Concat<axis=0>(zero, two);"
+        "lead = Concat<axis=0>(b, t); count = ReduceProd<noop_with_empty_axes=1>(lead, zero);"
         "o = ConstantOfShape<value = float[1] {1}>(count); m = ReduceMean<keepdims=0>(r, a);"
         "v = ReduceSumSquare<keepdims=0>(r, a); z = BatchNormalization(r, o, o, m, v); back = Shape(x);"
         "y = Reshape(z, back)",
