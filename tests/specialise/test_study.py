@@ -280,3 +280,13 @@ def test_a_ranker_with_many_inputs_has_one_batch():
 def test_shared_statistics_are_found_inside_functions():
     function = '<domain: "custom", opset_import: ["": 18]> F (a) => (b) { b, scale, zero = DynamicQuantizeLinear(a) }'
     assert "quantises" in axes(parse("y = custom.F(x)", functions=function))[0].obstacle
+
+
+@pytest.mark.parametrize("image", [(1, 1), (1, 40), (3, 2)])
+def test_a_first_request_that_a_pool_leaves_nothing_of_keeps_no_axis_exact(image):
+    pools = "p = MaxPool<kernel_shape=[4,4], strides=[4,4]>(x); q = MaxPool<kernel_shape=[4,4], strides=[4,4]>(u);"
+    model = parse(f"{pools} y = Add(p, q)", "float[B,2,H,W] x, float[B,2,H,W] u")
+    batch, *others = axes = study(ir.from_proto(model), dict.fromkeys("xu", (1, 2, *image))).axes
+    assert [axis.no_rule for axis in axes] == [None] * len(axes)
+    assert batch.obstacle is None
+    assert all("pools along it" in axis.obstacle for axis in others)

@@ -14,6 +14,7 @@ from headrace.models.onnx.specialise.trace import Member, Shape, Trace, label
 from headrace.shapes.axes import Axis
 
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_MOST_TRIES, _GROWTH, _LARGEST_GROWN = 5, 8, 512
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,23 @@ def study(
     pause: Callable[[], None] = lambda: None,
 ) -> Study:
     """Trace one request with every dynamic axis as an unknown. Axes are tied by operators, never by equal sizes."""
-    trace = Trace(model, True, pause)
-    trace.declare(shapes, shapes, None, guards or {})
+    studies = []
+    for _ in range(_MOST_TRIES):
+        trace = Trace(model, True, pause)
+        trace.declare(shapes, shapes, None, guards or {})
+        studies.append(_study(trace))
+        # An engine may accept a request so small that a pool leaves nothing of it. That says little about the next.
+        small = {n for member in trace.g.unmet if (n := at_sample(trace.g.sizes[member])) <= _LARGEST_GROWN}
+        if not small:
+            break
+        shapes = {
+            name: tuple(n * _GROWTH if n in small and (name, a) in trace.members else n for a, n in enumerate(shape))
+            for name, shape in shapes.items()
+        }
+    return min(studies, key=lambda each: sum(len(axis.inputs) for axis in each.axes if axis.no_rule))
+
+
+def _study(trace: Trace) -> Study:
     g = trace.g
     if not trace.members:
         return Study([])

@@ -33,6 +33,7 @@ class Graph:
         self.names: list[str | None] = []  # that the model declares for them, where it means something
         self.obstacles: dict[int, str] = {}
         self.no_rules: dict[int, str] = {}
+        self.unmet: frozenset[int] = frozenset()  # the input axes in the first condition that the sample failed
         self.memo: dict[Any, Any] = {}
         self._ties: dict[int, int] = {}
         self._sums: dict[Sym, Sym] = {}
@@ -106,6 +107,8 @@ class Graph:
 
     def require(self, condition: Size, verb: str = "accepts only some of its sizes") -> None:
         if not at_sample(condition):
+            if isinstance(condition, Sym):
+                self.unmet = self.unmet or condition.members
             raise Rejected("does not accept these sizes")
         if isinstance(condition, Sym):
             self.conditions[condition] = None
