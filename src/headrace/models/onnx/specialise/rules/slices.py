@@ -34,7 +34,7 @@ def _window(g: Graph, dim: Size, start: Size, end: Size, stride: int) -> tuple[S
     """The first row and the number of rows."""
     if isinstance(end, int) and stride < 0 and end >= _TO_THE_END:
         raise Rejected("slices backwards to the far end")
-    if isinstance(end, Sym) and max(map(abs, linear(end)[1].values())) >= _TO_THE_END:
+    if isinstance(end, Sym) and stride > 0 and max(map(abs, linear(end)[1].values())) >= _TO_THE_END:
         end = maximum(end + dim * less(end, 0), 0)  # It crops some sizes from the back, and others not at all.
     start, end = (at + dim if g.decide(less(at, 0), "slices it") else at for at in (start, end))
     if stride > 0:  # A start beyond the end leaves no rows, so it needs no limit of its own.
