@@ -126,7 +126,7 @@ def _batch_norm(step: Step) -> list[Tensor]:
         raise NoRule("takes statistics from the batch")
     if step[0].rank > 1 and all(padded_axes(step[index].dims) for index in range(1, 5)):
         # Keras spells a layer normalisation so, with each row as a channel.
-        labels = [[None, 0, *[None] * (step[0].rank - 2)], *[[0]] * 4]
+        labels: list[Sequence[int | None]] = [[None, 0, *[None] * (step[0].rank - 2)], *[[0]] * 4]
         parameters = [_spread(step.g, step[index], step[0].dims[1]) for index in range(1, 5)]
         step.inputs[:], _ = align(step.g, [step[0], *parameters], labels)
     else:
