@@ -29,20 +29,26 @@ def recurrent(op, direction, outputs, lengths=""):
     return case(body, f"float[T,B,4] x, float[{sides},B,3] h" + ", int32[B] given" * bool(lengths), outputs)
 
 
-def resize(mode, transform, target, rounding="round_prefer_floor"):
+def resize(mode, transform, target, rounding="round_prefer_floor", opset=18):
     attributes = f'mode="{mode}", coordinate_transformation_mode="{transform}", nearest_mode="{rounding}"'
     if isinstance(target, float):
-        return case(f"{floats('f', 1, 1, 1, target)} y = Resize<{attributes}>(x, , f)", "float[1,2,4,W] x")
+        return case(f"{floats('f', 1, 1, 1, target)} y = Resize<{attributes}>(x, , f)", "float[1,2,4,W] x", opset=opset)
     body = (
         f"{ints('lead', 1, 2, 4)} {size('m', 'u', 0)} s = Concat<axis=0>(lead, m); y = Resize<{attributes}>(x, , , s)"
     )
-    return case(body, "float[1,2,4,W] x, float[U] u")
+    return case(body, "float[1,2,4,W] x, float[U] u", opset=opset)
 
 
 NORM = weights("scale", 4) + weights("shift", 4)
 PACKED = f"{weights('w', 4, 12)} {weights('bias', 12)}"
 KEYS = "float[B,T,4] x, float[B,U,4] u"
 TABLES = weights("cos", 8, 1) + weights("sin", 8, 1)
+
+TREE = (
+    'nodes_treeids=[0,0,0], nodes_nodeids=[0,1,2], nodes_featureids=[1,0,0], nodes_modes=["BRANCH_LEQ","LEAF","LEAF"],'
+    "nodes_values=[0.0,0.0,0.0], nodes_truenodeids=[1,0,0], nodes_falsenodeids=[2,0,0],"
+    "{0}_treeids=[0,0], {0}_nodeids=[1,2], {0}_ids=[0,1], {0}_weights=[0.3,0.8]"
+)
 
 COUNTERS = (
     f"{ints('front', 0)} {ints('back', 1)} count = Squeeze(b); rows = Range(s0, count, s1); at = Range(s0, n, s1);"
@@ -234,6 +240,40 @@ MOVED = {
         f"{TABLES} y = {MS}RotaryEmbedding(x, i, cos, sin)", "float[B,2,T,2] x, int64[B,T] i"
     ),
     "LSTM with lengths": recurrent("LSTM", "bidirectional", "y last cell", "lengths"),
+    "Resize to a size, as TensorFlow does": resize("nearest", "tf_half_pixel_for_nn", "U", "floor", 15),
+    "SpaceToDepth of channels": case("y = SpaceToDepth<blocksize=2>(x)", "float[B,C,2,4] x"),
+    **{
+        f"DepthToSpace of channels, {mode}": case(
+            f'j = Concat<axis=1>(x, x, x, x); d = CumSum(j, s1); y = DepthToSpace<blocksize=2, mode="{mode}">(d)',
+            "float[B,C,2,W] x",
+        )
+        for mode in ["DCR", "CRD"]
+    },
+    "dilation as TensorFlow exports it": case(
+        f"{weights('k', 2, 2, 1, 3)} {size('w', 'x', 3)} odd = Mod(w, two); {ints('before', 7, 0)}"
+        "p = Pad(odd, before); e = Pad(x, p); a = Transpose<perm=[1,0,2,3]>(e); d = SpaceToDepth<blocksize=2>(a);"
+        "f = Transpose<perm=[1,0,2,3]>(d); c = Conv<pads=[0,1,0,1]>(f, k);"
+        " g = Transpose<perm=[1,0,2,3]>(c);"
+        f"h = DepthToSpace<blocksize=2>(g); {ints('far', 2**31 - 1)} even = Sub(one, odd); all = Mul(even, far);"
+        "stop = Sub(all, odd); y = Slice(h, zero, stop, rest)",
+        "float[B,2,2,W] x",
+    ),
+    "Pad to a multiple and crop back": case(
+        "m = Neg(t); e = Mod(m, four); p = Concat<axis=0>(zero, zero, zero, e); w = Pad(x, p); r = Softmax(w);"
+        "y = Slice(r, zero, t, one)"
+    ),
+    "ReverseSequence": case(
+        "m = Sub(i, s1); f = Mul(m, n); y = ReverseSequence<batch_axis=0, time_axis=1>(x, f)",
+        "float[B,T] x, int64[B] i",
+    ),
+    **{
+        f"GridSample, {outside}, corners {corners}": case(
+            f'y = GridSample<padding_mode="{outside}", align_corners={corners}>(x, u)', f"{IMAGE}, float[1,U,8,2] u"
+        )
+        for outside in ["zeros", "border"]
+        for corners in (0, 1)
+    },
+    "GridSample of one fixed row": case("y = GridSample<align_corners=1>(x, u)", "float[B,2,1,W] x, float[B,3,8,2] u"),
 }
 """They read the true sizes on the device in other ways."""
 
@@ -293,6 +333,33 @@ FREE = {
         f"k = Constant<value = uint8[1,1,8] {{1,200,30,4,250,6,7,99}}>(); {floats('s', 0.1)}"
         f"y = {MS}MatMulNBits<K=16, N=1, bits=4, block_size=16>(x, k, s)",
         "float[B,T,16] x",
+    ),
+    "Resize as TensorFlow does": resize("nearest", "tf_half_pixel_for_nn", 3.0, "floor", 15),
+    "layer norm as Keras exports it": case(
+        "s = Concat<axis=0>(one, rest, four); r = Reshape(x, s); a = Concat<axis=0>(zero, two);"
+        "lead = Concat<axis=0>(b, t); count = ReduceProd<noop_with_empty_axes=1>(lead, zero);"
+        "o = ConstantOfShape<value = float[1] {1}>(count); m = ReduceMean<keepdims=0>(r, a);"
+        "v = ReduceSumSquare<keepdims=0>(r, a); z = BatchNormalization(r, o, o, m, v); back = Shape(x);"
+        "y = Reshape(z, back)",
+        SEQUENCE,
+    ),
+    "STFT with no axis for the complex part": case("y = STFT(x, s1, , s2)"),
+    "DFT of each frame": case("y = DFT<axis=2, onesided=1>(x)", "float[B,T,4,1] x"),
+    "Range of centres": case(
+        "h = Constant<value_float=0.5>(); o = Constant<value_float=1.0>(); f = Cast<to=1>(n); r = Range(h, f, o);"
+        "y = Add(x, r)"
+    ),
+    "Range in tenths": case(
+        "z = Constant<value_float=0.0>(); d = Constant<value_float=0.1>(); f = Cast<to=1>(n); m = Mul(f, d);"
+        "y = Range(z, m, d)"
+    ),
+    "trees that regress": case(
+        f"y = ai.onnx.ml.TreeEnsembleRegressor<{TREE.format('target')}, n_targets=2>(x)", "float[B,2] x"
+    ),
+    "trees that classify": case(
+        f"y, p = ai.onnx.ml.TreeEnsembleClassifier<{TREE.format('class')}, classlabels_int64s=[4,5]>(x)",
+        "float[B,2] x",
+        "y p",
     ),
 }
 """They need neither a mask nor a true size."""

@@ -143,7 +143,9 @@ BLOCKED = {
     "Reshape 'y' regroups its rows": parse(f"{ints('s', 4, -1)} y = Reshape(x, s)"),
     "NonZero 'y' has no mask rule": parse("y = NonZero(x)"),
     "Relu 'y' has no mask rule": parse("y = custom.Relu(x)"),
-    "Add 'y' reads a tensor whose shape is not known": parse("u = custom.Make(); y = Add(x, u)"),
+    "Add 'y' reads a tensor whose shape is not known after Make 'u'": parse(
+        "u = custom.Make(); v = Relu(u); y = Add(x, v)"
+    ),
     "MaxPool 'p' gives indices that depend on the allocated size": parse(
         "p, y = MaxPool<kernel_shape=[2]>(x)", "float[B,1,4] x"
     ),
@@ -278,3 +280,13 @@ def test_a_ranker_with_many_inputs_has_one_batch():
 def test_shared_statistics_are_found_inside_functions():
     function = '<domain: "custom", opset_import: ["": 18]> F (a) => (b) { b, scale, zero = DynamicQuantizeLinear(a) }'
     assert "quantises" in axes(parse("y = custom.F(x)", functions=function))[0].obstacle
+
+
+@pytest.mark.parametrize("image", [(1, 1), (1, 40), (3, 2)])
+def test_a_first_request_that_a_pool_leaves_nothing_of_keeps_no_axis_exact(image):
+    pools = "p = MaxPool<kernel_shape=[4,4], strides=[4,4]>(x); q = MaxPool<kernel_shape=[4,4], strides=[4,4]>(u);"
+    model = parse(f"{pools} y = Add(p, q)", "float[B,2,H,W] x, float[B,2,H,W] u")
+    batch, *others = axes = study(ir.from_proto(model), dict.fromkeys("xu", (1, 2, *image))).axes
+    assert [axis.no_rule for axis in axes] == [None] * len(axes)
+    assert batch.obstacle is None
+    assert all("pools along it" in axis.obstacle for axis in others)
