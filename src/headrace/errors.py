@@ -36,6 +36,9 @@ class CaptureInterruptedError(CaptureError):
 class RewriteError(HeadraceError):
     """A model that could not be rewritten for a bucket. No caller sees it: requests take another route."""
 
+    blames_sample = False
+    """Whether the sizes of the request that it was tried with are the cause, which says nothing of other buckets."""
+
 
 class ClosedError(HeadraceError):
     """A session used after `close()`, or a device used in a forked child."""

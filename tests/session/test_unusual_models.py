@@ -10,7 +10,7 @@ import pytest
 
 import headrace as hr
 from headrace.models.onnx.specialise import find_guards
-from tests.models import assert_same, floats, model, open_session, plain, repeat, x
+from tests.models import assert_same, counted, floats, model, open_session, plain, repeat, x
 from tests.watched import delay
 
 ANY_RANK = model("(float[] x) => (float[] y) { y = Softmax<axis = -1>(x) }")
@@ -104,3 +104,32 @@ def test_a_bad_first_request_does_not_end_the_padding_of_one_axis_among_several(
         session.warmup()
         repeat(session, source, [pair(n, n) | {"u": floats(2)} for n in (3, 4, 5)])
         assert session.stats()["padded"]
+
+
+def test_requests_that_are_too_small_for_a_pool_do_not_end_its_padding(cpu):
+    text = "(float[1, 1, w] x) => (float[1, 1, v] y) { y = MaxPool<kernel_shape = [16], strides = [16]>(x) }"
+    with open_session(source := model(text), cpu) as session:
+        repeat(session, source, [x(1, 1, width) for width in (2, 3, 4, 6, 8, 12, 60)])
+        assert counted(session, lambda: repeat(session, source, [x(1, 1, 50), x(1, 1, 55)], 1))["replays"] == 2
+
+
+@pytest.mark.parametrize("to", ["host", "device"])
+def test_a_prompt_is_padded_although_its_cache_is_empty(cpu, to):
+    text = """(float[b, s, 4] x, float[b, p, 4] past) => (float[b, s, 4] y, float[b, t, 4] present) {
+        present = Concat<axis = 1>(past, x)  keys = Transpose<perm = [0, 2, 1]>(present)
+        scores = MatMul(x, keys)  weights = Softmax(scores)  y = MatMul(weights, present) }"""
+    source = model(text)
+
+    def feed(rows, new, past):
+        return x(rows, new, 4, seed=new) | {"past": floats(rows, past, 4)}
+
+    def serve(*sizes):
+        for each in sizes:
+            results = session.run(feed(*each), to=to)
+            assert_same({n: y if to == "host" else y.numpy() for n, y in results.items()}, plain(source)(feed(*each)))
+
+    with open_session(source, cpu) as session:
+        repeat(session, source, [feed(2, 1, 5), feed(2, 1, 6), feed(1, 30, 0), feed(2, 31, 0), feed(2, 1, 30)])
+        counts = counted(session, lambda: serve((1, 25, 0), (1, 29, 0), (2, 27, 0), (2, 1, 26), (1, 1, 27)))
+        assert (counts["replays"], counts["padded"]) == (5, 5)
+        serve((1, 0, 0), (0, 3, 0), (2, 0, 4), (3, 9, 0))

@@ -224,11 +224,14 @@ class Padding:
     ) -> tuple[tuple[Shape, ...], tuple[Member, ...]]:
         """The masked bucket for these shapes, and its masked axes. One that nobody named is masked once it has varied.
 
-        With `least`, the bucket also holds those shapes on its masked axes.
+        With `least`, the bucket also holds those shapes on its masked axes. An empty input, such as a decoder's cache
+        at its prompt, keeps all its sizes.
         """
         sizes = {}
-        for candidate, size in self._sized(shapes):
-            if candidate.verdict is None or not candidate.verdict.is_masked:
+        for candidate in self.candidates:
+            if candidate.verdict is None or not candidate.verdict.is_masked or not (size := candidate.size(shapes)):
+                continue
+            if not has_values([shapes[index] for index, _ in candidate.members]):
                 continue
             if candidate.named:
                 if not candidate.sizes or size <= candidate.sizes[-1]:

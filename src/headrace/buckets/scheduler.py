@@ -13,6 +13,7 @@ from headrace.buckets.build import Build
 from headrace.buckets.builder import Steps, builder
 from headrace.buckets.eviction import Eviction
 from headrace.buckets.lookout import start_lookout
+from headrace.buckets.padding import has_values
 from headrace.buckets.plan import Plan
 from headrace.buckets.table import Table
 from headrace.device.pool import Pools
@@ -299,11 +300,13 @@ class Scheduler:
         return self.lanes[-1]
 
     def _refuse(self, bucket: Bucket, error: HeadraceError) -> None:
-        """A few refusals with no success tell that the model is the cause, and not the shape."""
+        """A few refusals with no success tell that the model is the cause, unless the requests were empty or tiny."""
         table, key = self._table, bucket.key
         obstacle = None if key.masked or key.guards else self._traits.capture_obstacle
         bucket.refuse(str(error) if obstacle in (None, str(error)) else f"{obstacle} ({error})")
-        self._refused = [*self._refused[-16:], key]
+        is_odd = not has_values(key.shapes) or (isinstance(error, RewriteError) and error.blames_sample)
+        if not (key.masked and is_odd):
+            self._refused = [*self._refused[-16:], key]
         alike = [other for other in self._refused if other.masked == key.masked]
         graphs = [other.key for other in table.built if other.refusal is None]
         if len(alike) >= _TRIES and not any(other.masked == key.masked for other in graphs):

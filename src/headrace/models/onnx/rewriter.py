@@ -106,7 +106,9 @@ def _as_rewrite_error() -> Iterator[None]:
     try:
         yield
     except Unsupported as error:
-        raise RewriteError(str(error)) from error
+        refusal = RewriteError(str(error))
+        refusal.blames_sample = error.blames_sample
+        raise refusal from error
     except Exception as error:
         raise RewriteError(f"a pass failed with {error!r}") from error
 

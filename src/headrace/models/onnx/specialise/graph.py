@@ -34,6 +34,7 @@ class Graph:
         self.obstacles: dict[int, str] = {}
         self.no_rules: dict[int, str] = {}
         self.unmet: frozenset[int] = frozenset()  # the input axes in the first condition that the sample failed
+        self.rejects_sample = False  # also by a condition that no size in the bucket meets, which has no axes left
         self.memo: dict[Any, Any] = {}
         self._ties: dict[int, int] = {}
         self._sums: dict[Sym, Sym] = {}
@@ -107,6 +108,7 @@ class Graph:
 
     def require(self, condition: Size, verb: str = "accepts only some of its sizes") -> None:
         if not at_sample(condition):
+            self.rejects_sample = True
             if isinstance(condition, Sym):
                 self.unmet = self.unmet or condition.members
             raise Rejected("does not accept these sizes")

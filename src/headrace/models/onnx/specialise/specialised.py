@@ -13,7 +13,7 @@ from headrace.models.onnx.specialise.export import SIZES, Export
 from headrace.models.onnx.specialise.fold import whole
 from headrace.models.onnx.specialise.program import OPERATIONS, Program
 from headrace.models.onnx.specialise.sizes import Size, Sym
-from headrace.models.onnx.specialise.tensors import Array, Tensor, needed
+from headrace.models.onnx.specialise.tensors import Array, Tensor, Unsupported, needed
 from headrace.models.onnx.specialise.trace import Member, Shape, Trace
 
 
@@ -143,7 +143,11 @@ def specialise(
     def traced(ties: Sequence[int]) -> tuple[Trace, list[Tensor]]:
         trace = Trace(model, False, pause, ties)
         trace.declare(shapes, sample or shapes, set(padded), guards or {})
-        return trace, trace.run()
+        try:
+            return trace, trace.run()
+        except Unsupported as error:
+            error.blames_sample = trace.g.rejects_sample
+            raise
 
     trace, results = traced(())
     read = {size for tensor in needed(trace.g.ops, results)[1] for size in tensor.carried()}

@@ -30,6 +30,9 @@ LARGEST_READ = 128
 class Unsupported(HeadraceError):
     """A model that cannot be specialised as asked. The message names the operator."""
 
+    blames_sample = False
+    """Whether some operator cannot be masked at the sample's own sizes, as when a pool leaves nothing of it."""
+
 
 class NoRule(Exception):
     """A use of an operator that its rule does not cover."""
