@@ -37,7 +37,7 @@ class RewriteError(HeadraceError):
     """A model that could not be rewritten for a bucket. No caller sees it: requests take another route."""
 
     blames_sample = False
-    """Whether the sizes of the request that it was tried with are the cause, which says nothing of other buckets."""
+    """Whether the sample request's sizes are the cause, as when a pool leaves nothing of it. Other buckets may work."""
 
 
 class ClosedError(HeadraceError):

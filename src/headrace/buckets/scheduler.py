@@ -304,8 +304,8 @@ class Scheduler:
         table, key = self._table, bucket.key
         obstacle = None if key.masked or key.guards else self._traits.capture_obstacle
         bucket.refuse(str(error) if obstacle in (None, str(error)) else f"{obstacle} ({error})")
-        is_odd = not has_values(key.shapes) or (isinstance(error, RewriteError) and error.blames_sample)
-        if not (key.masked and is_odd):
+        blames_sample = not has_values(key.shapes) or (isinstance(error, RewriteError) and error.blames_sample)
+        if not (key.masked and blames_sample):
             self._refused = [*self._refused[-16:], key]
         alike = [other for other in self._refused if other.masked == key.masked]
         graphs = [other.key for other in table.built if other.refusal is None]

@@ -105,10 +105,8 @@ def with_small_weights(model: ir.Model, source: Source) -> ir.Model:
 def _as_rewrite_error() -> Iterator[None]:
     try:
         yield
-    except Unsupported as error:
-        refusal = RewriteError(str(error))
-        refusal.blames_sample = error.blames_sample
-        raise refusal from error
+    except Unsupported:
+        raise
     except Exception as error:
         raise RewriteError(f"a pass failed with {error!r}") from error
 

@@ -38,7 +38,7 @@ def study(
         trace.declare(shapes, shapes, None, guards or {})
         studies.append(_study(trace))
         # An engine may accept a request so small that a pool leaves nothing of it. That says little about the next.
-        small = {n for member in trace.g.unmet if (n := at_sample(trace.g.sizes[member])) <= _LARGEST_GROWN}
+        small = {n for member in trace.g.unmet or () if (n := at_sample(trace.g.sizes[member])) <= _LARGEST_GROWN}
         if not small:
             break
         shapes = {

@@ -33,8 +33,7 @@ class Graph:
         self.names: list[str | None] = []  # that the model declares for them, where it means something
         self.obstacles: dict[int, str] = {}
         self.no_rules: dict[int, str] = {}
-        self.unmet: frozenset[int] = frozenset()  # the input axes in the first condition that the sample failed
-        self.rejects_sample = False  # also by a condition that no size in the bucket meets, which has no axes left
+        self.unmet: frozenset[int] | None = None  # once the sample fails a condition, the input axes in it, if any
         self.memo: dict[Any, Any] = {}
         self._ties: dict[int, int] = {}
         self._sums: dict[Sym, Sym] = {}
@@ -108,9 +107,7 @@ class Graph:
 
     def require(self, condition: Size, verb: str = "accepts only some of its sizes") -> None:
         if not at_sample(condition):
-            self.rejects_sample = True
-            if isinstance(condition, Sym):
-                self.unmet = self.unmet or condition.members
+            self.unmet = self.unmet or (condition.members if isinstance(condition, Sym) else frozenset())
             raise Rejected("does not accept these sizes")
         if isinstance(condition, Sym):
             self.conditions[condition] = None

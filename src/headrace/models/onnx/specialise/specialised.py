@@ -146,7 +146,7 @@ def specialise(
         try:
             return trace, trace.run()
         except Unsupported as error:
-            error.blames_sample = trace.g.rejects_sample
+            error.blames_sample = trace.g.unmet is not None
             raise
 
     trace, results = traced(())

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from headrace.errors import HeadraceError
+from headrace.errors import RewriteError
 from headrace.models.onnx.specialise.sizes import (
     Size,
     Sym,
@@ -27,11 +27,8 @@ LARGEST_READ = 128
 """No weight with more elements than this is ever read."""
 
 
-class Unsupported(HeadraceError):
+class Unsupported(RewriteError):
     """A model that cannot be specialised as asked. The message names the operator."""
-
-    blames_sample = False
-    """Whether some operator cannot be masked at the sample's own sizes, as when a pool leaves nothing of it."""
 
 
 class NoRule(Exception):
