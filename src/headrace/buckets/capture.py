@@ -29,7 +29,7 @@ from headrace.runtime.lane import Lane
 from headrace.runtime.mapped import Mapped
 from headrace.runtime.pending import Results
 from headrace.runtime.placement import Placement
-from headrace.runtime.program import GraphProgram, Replay
+from headrace.runtime.program import GraphProgram, Mark, Replay
 from headrace.runtime.request import Request
 from headrace.runtime.steps import Launch, Step
 from headrace.shapes.compare import OTHER_KERNELS, poison, variant
@@ -125,14 +125,19 @@ class Capture:
         except EngineError as error:  # the same request has just run with outputs that the engine allocated
             raise CaptureError(f"the engine cannot write to our buffers: {error}") from error
 
+    def _run_steps(self, program: GraphProgram, steps: Sequence[Step], mark: Mark | None = None) -> Results:
+        """Run the request on the program's lane and buffers, with these steps in place of its own."""
+        lane = program.lane
+        replay = Replay([lane], program.replay.inputs, steps, program.replay.outputs)
+        with lane.lock:
+            pending = replay.queue(self._request, self._placement, self._pools, mark, lane.stream, False)
+        return pending.finish()
+
     def _check(self, program: GraphProgram) -> None:
         """A launch that fails leaves the last output in place, so that is poisoned first."""
-        replay, lane = program.replay, program.lane
+        replay = program.replay
         poisoning = _Upload(self._outputs, list(map(poison, self._expected.values())), replay.outputs, self._pools)
-        checked = Replay([lane], replay.inputs, [poisoning, *replay.steps], replay.outputs)
-        with lane.lock:
-            pending = checked.queue(self._request, self._placement, self._pools, _no_mark, lane.stream, False)
-        self._compare(pending.finish())
+        self._compare(self._run_steps(program, [poisoning, *replay.steps], _no_mark))
 
     def _compare(self, results: Results) -> None:
         if (name := first_difference(results, self._expected, self._slack)) is not None:
@@ -143,21 +148,15 @@ class Capture:
 
         The events go into the launch's own batch, where no wait for the GIL can fall between them. The best run counts.
         """
-        driver, replay, lane = self._stream.device.driver, program.replay, program.lane
-        events: list[Handle] = []
-
-        def once() -> float:
-            with lane.lock:
-                pending = timed.queue(self._request, self._placement, self._pools, None, lane.stream, False)
-            pending.finish()
-            return driver.elapsed(*events)
-
+        driver, events, seconds = self._stream.device.driver, [], []
         try:
             for _ in range(2):
                 events.append(driver.create_event(timed=True))
-            steps: list[Step] = [_Record(events[0]), *replay.steps, _Record(events[1])]
-            timed = Replay([lane], replay.inputs, steps, replay.outputs)
-            return min(once() for _ in range(_TIMED_RUNS))
+            start, end = events
+            for _ in range(_TIMED_RUNS):
+                self._run_steps(program, [_Record(start), *program.replay.steps, _Record(end)])
+                seconds.append(driver.elapsed(start, end))
+            return min(seconds)
         finally:
             for event in events:
                 driver.destroy_event(event)
