@@ -8,8 +8,8 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from tempfile import mkdtemp
 
-_GUARD = 'trap "" HUP INT TERM; read line; rm -rf -- "$0"'
-"""Its input ends when this process and its forks have. A service manager signals all of them, so it ignores that."""
+_CLEAN_UP = 'trap "" HUP INT TERM; read line; rm -rf -- "$0"'
+"""`read` returns once this process and its forks have ended. A service manager's signal must not end the shell too."""
 
 
 class PrivateFolder:
@@ -19,19 +19,19 @@ class PrivateFolder:
     """
 
     def __init__(self) -> None:
-        self.path, guard = Path(mkdtemp(prefix="headrace-")), None
+        self.path, cleaner = Path(mkdtemp(prefix="headrace-")), None
         with suppress(OSError):  # an image with no shell must still open a bundle
-            command = ["/bin/sh", "-c", _GUARD, str(self.path)]
-            guard = Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
-        self._remove = weakref.finalize(self, _remove, self.path, os.getpid(), guard)
+            command = ["/bin/sh", "-c", _CLEAN_UP, str(self.path)]
+            cleaner = Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
+        self._remove = weakref.finalize(self, _remove, self.path, os.getpid(), cleaner)
 
     def close(self) -> None:
         self._remove()
 
 
-def _remove(path: Path, process: int, guard: Popen[bytes] | None) -> None:
+def _remove(path: Path, process: int, cleaner: Popen[bytes] | None) -> None:
     if os.getpid() == process:  # a forked child must leave it to the parent
         shutil.rmtree(path, ignore_errors=True)
-        if guard is not None:
-            guard.kill()
-            guard.communicate()
+        if cleaner is not None:
+            cleaner.kill()
+            cleaner.communicate()

@@ -22,7 +22,7 @@ _POISON = 0xFF  # NaN as a float, -1 as an integer
 
 @dataclass
 class CpuEvent:
-    """An event, which is done when the steps that it was recorded as are."""
+    """An event. Recording it queues steps, and it is done once they have run."""
 
     steps: list[Step] = field(default_factory=list)
     timed: bool = False

@@ -154,6 +154,7 @@ class Fallback:
         used = [f"{way.runs:,} {way.name}" for way in (self._staged, self._planned, *self._others) if way.runs]
         if not any(way.runs for way in self._others):
             return None
-        looks = f" They took {self._spent:,.1f} s, and trying others in the background took {self._looked:,.1f} s."
-        ways = f"Requests with no graph ran whichever way had been quickest for their size: {', '.join(used)}."
-        return ways + looks * bool(self._looked)
+        text = f"Requests with no graph ran whichever way had been quickest for their size: {', '.join(used)}."
+        if self._looked:
+            text += f" They took {self._spent:,.1f} s, and trying others in the background took {self._looked:,.1f} s."
+        return text

@@ -156,7 +156,7 @@ class Store:
 
 @contextmanager
 def _anonymous_file() -> Iterator[Path]:
-    """It lasts for one call. One for each program would use up the process's descriptors on a small model."""
+    """A file in memory, for one call. Keeping one open for each program could use up the process's descriptors."""
     with open(os.memfd_create("program"), "rb") as file:
         yield Path(f"/proc/self/fd/{file.fileno()}")
 

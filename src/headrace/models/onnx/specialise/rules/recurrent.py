@@ -42,7 +42,7 @@ def _recurrent(step: Step) -> list[Tensor]:
 
 
 def _lengths(g: Graph, lengths: Tensor, time: Size) -> Tensor:
-    """One that is too long must stay so."""
+    """Padded rows get a length of 1. A length past the true size is put past the bucket's, to be rejected still."""
     lengths = mask(g, lengths, None, 1)
     if not isinstance(time, Sym):
         return lengths
