@@ -1,0 +1,118 @@
+"""Convolutions."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from headrace.backends.lowered import products
+from headrace.backends.lowered.operators.activations import activate
+from headrace.backends.lowered.operators.layout import pad_with
+from headrace.backends.lowered.operators.table import along, lowers, widened
+from headrace.backends.lowered.operators.windows import Windows, windows
+from headrace.backends.lowered.run import Run, Value, require
+
+_MOST_UNROLLED = 49
+"""The elements of the largest depthwise filter that is written out."""
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def _laid_out(run: Run, x: Tensor, w: Value) -> tuple[Tensor, Tensor]:
+    if run.style.channels_last and x.ndim == 4:
+        return _channels_last(x), run.derived("channels last", _channels_last, w)
+    return x, run.tensor(w)
+
+
+@lowers("Conv", "com.microsoft.FusedConv", anywhere=(1,))
+def conv(
+    run: Run,
+    x: Tensor,
+    w: Value,
+    b: Tensor | None = None,
+    added: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+) -> Tensor:
+    filters, depth, *kernel = w.shape
+    at, style = windows(x.shape[2:], tuple(kernel), strides, dilations, pads, auto_pad), run.style
+    require(x.shape[1] == depth * group, "the input and the filters differ in channels")
+    require(min(at.counts) > 0, "the input is smaller than the filters")
+    if style.unroll_depthwise and 1 < group == filters == x.shape[1] and math.prod(kernel) <= _MOST_UNROLLED:
+        y = _depthwise(run, x, w, b, at)
+    elif style.pointwise_as_matmul and group == 1 == math.prod(kernel) and not any((*at.before, *at.after)):
+        x = x[(..., *(slice(None, None, stride) for stride in at.strides))]
+        y = products.matmul(x.movedim(1, -1), run.tensor(w).flatten(1).t(), b).movedim(-1, 1)
+    else:
+        padding = at.before
+        if at.before != at.after:
+            x, padding = pad_with(x, at.before, at.after), (0,) * len(kernel)
+        geometry = at.strides, padding, at.dilations, False, (0,) * len(kernel), group
+        y = products.convolve(*_laid_out(run, x, w), b, *geometry, style.cudnn)
+    return activate(run, y if added is None else y + added, activation, activation_params)
+
+
+def _taps_first(w: Tensor) -> Tensor:
+    return w.flatten(1).t().contiguous()
+
+
+def _depthwise(run: Run, x: Tensor, w: Value, b: Tensor | None, at: Windows) -> Tensor:
+    taps, padded = run.derived("taps first", _taps_first, w), widened(pad_with(x, at.before, at.after))
+    y = None if b is None else along(b, 1, x.ndim)
+    for tap, offsets in enumerate(itertools.product(*map(range, at.kernel))):
+        cuts = [
+            slice(offset * dilation, offset * dilation + (count - 1) * stride + 1, stride)
+            for offset, dilation, count, stride in zip(offsets, at.dilations, at.counts, at.strides, strict=True)
+        ]
+        term = padded[(..., *cuts)] * along(taps[tap], 1, x.ndim)
+        y = term if y is None else term + y
+    assert y is not None
+    return y.to(x.dtype)
+
+
+@lowers("ConvTranspose", anywhere=(1,))
+def conv_transpose(
+    run: Run,
+    x: Tensor,
+    w: Value,
+    b: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    rank = x.ndim - 2
+    zeros = [0] * rank
+    strides, dilations, extra = strides or [1] * rank, dilations or [1] * rank, output_padding or zeros
+    pads = pads if pads and auto_pad != "VALID" else zeros * 2
+    before, after = list(pads[:rank]), list(pads[rank:])
+    for axis, size in enumerate(x.shape[2:]):
+        if output_shape or auto_pad.startswith("SAME"):
+            whole = (size - 1) * strides[axis] + (w.shape[2 + axis] - 1) * dilations[axis] + 1 + extra[axis]
+            wanted = output_shape[axis - rank] if output_shape else min(size * strides[axis], whole)
+            before[axis] = (max(whole - wanted, 0) + (auto_pad != "SAME_UPPER")) // 2
+            after[axis] = whole - wanted - before[axis]
+    grown = [first - last + more for first, last, more in zip(before, after, extra, strict=True)]
+    x, w = _laid_out(run, x, w)
+    if all(0 <= more < stride for more, stride in zip(grown, strides, strict=True)):
+        return products.convolve(x, w, b, strides, before, dilations, True, grown, group, run.style.cudnn)
+    y = products.convolve(x, w, None, strides, zeros, dilations, True, zeros, group, run.style.cudnn)
+    y = pad_with(y, zeros, [max(more - last, 0) for more, last in zip(extra, after, strict=True)])
+    y = pad_with(
+        y, [-first for first in before], [min(more - last, 0) for more, last in zip(extra, after, strict=True)]
+    )
+    return y if b is None else y + along(b, 1, y.ndim)
