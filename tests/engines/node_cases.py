@@ -3,7 +3,7 @@
 import ctypes
 import warnings
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from tests.models import EXACT, counted, model, open_session
 
 ROUTES = {"replays": "replay", "eager_runs": "eager", "plain_runs": "plain", "cold_runs": "cold"}
 _TOLERANCE_BY_ITEMSIZE = {2: 1e-2, 4: 1e-5, 8: 1e-12}  # a GPU may add in another order
+_OTHER_LIBRARY = 20  # each approximates functions such as erf in its own way
+LOWERED = ", on PyTorch"
 
 
 class Case(NamedTuple):
@@ -158,17 +160,18 @@ def _defined(case, results):
     return results | {name: results[name].ravel()[: results[name].size // 2] for name in packed}
 
 
-def judge(case, device, runs):
+def judge(case, device, runs, engine="auto"):
     """The first run is cold. Random operators must draw the engine's numbers, so promotion may not use any up."""
     (first, expected), *later = [(_wrapped(feed, keep="bfloat16"), _defined(case, got)) for feed, got in runs]
     ort.set_seed(0)
     options = {"intra_op_num_threads": 1} | ({} if device.driver.is_host else EXACT)
-    session = _attempt(lambda: open_session(case.model, device, options=options))
+    session = _attempt(lambda: open_session(case.model, device, options=options, engine=engine))
+    check = partial(_assert_same, slack=1 if engine == "auto" else _OTHER_LIBRARY)
     if isinstance(session, Exception):
-        _assert_same(session, expected, "loading")
+        check(session, expected, "loading")
         return Outcome("refused by both")
     with session:
-        _assert_same(_defined(case, _attempt(session.run, first)), expected, "the cold run")
+        check(_defined(case, _attempt(session.run, first)), expected, "the cold run")
         if not later:
             return Outcome("refused by both")
         session.warmup(first)
@@ -177,15 +180,17 @@ def judge(case, device, runs):
             for (feed, results), label in zip(
                 later, ["promoted", "other values", "the first values again"], strict=True
             ):
-                _assert_same(_defined(case, _attempt(session.run, feed)), results, label)
+                check(_defined(case, _attempt(session.run, feed)), results, label)
 
         counts = counted(session, run_promoted)
         route = " and ".join(route for count, route in ROUTES.items() if counts[count])
         explained = " ".join(session.explain().splitlines()[1:])
-        return Outcome(route, explained if "cold" in route or "build failed" in explained else "")
+        is_lowered = engine == "torch" and "ONNX Runtime" not in explained
+        is_odd = "cold" in route or "build failed" in explained or (session.router.traits.rivals and not is_lowered)
+        return Outcome(route + LOWERED * is_lowered, explained if is_odd else "")
 
 
-def _assert_same(actual, expected, where):
+def _assert_same(actual, expected, where, slack=1):
     if isinstance(expected, Exception):
         assert isinstance(actual, hr.HeadraceError), f"{where}: {actual!r:.200}, but the engine raises {expected!r}"
         return
@@ -193,13 +198,13 @@ def _assert_same(actual, expected, where):
     if isinstance(expected, dict):
         assert list(actual) == list(expected), f"{where}: names {list(actual)}, not {list(expected)}"
         for name in expected:
-            _assert_same(actual[name], expected[name], f"{where}, {name!r}")
+            _assert_same(actual[name], expected[name], f"{where}, {name!r}", slack)
     elif isinstance(expected, list):
         for item, wanted in zip(actual, expected, strict=True):
-            _assert_same(item, wanted, where)
+            _assert_same(item, wanted, where, slack)
     elif isinstance(expected, np.ndarray) and _kind(expected) == "f":
         assert actual.dtype == expected.dtype, f"{where}: {actual.dtype}, not {expected.dtype}"
-        tolerance = _TOLERANCE_BY_ITEMSIZE[expected.itemsize]
+        tolerance = min(slack * _TOLERANCE_BY_ITEMSIZE[expected.itemsize], 2e-2)
         wide = actual.astype(np.float64), expected.astype(np.float64)
         np.testing.assert_allclose(*wide, rtol=tolerance, atol=tolerance / 10, strict=True, err_msg=where)
     else:

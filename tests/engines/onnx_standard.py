@@ -1,6 +1,6 @@
 """Runs the ONNX standard's node tests through sessions and through plain ONNX Runtime, and counts them by route.
 
-python -m tests.engines.onnx_standard DEVICE [--jobs N] [--only REGEX] [--seconds S]
+python -m tests.engines.onnx_standard DEVICE [--engine torch] [--jobs N] [--only REGEX] [--seconds S]
 """
 
 import argparse
@@ -25,11 +25,11 @@ _CASE_SECONDS = 20
 _START_SECONDS = 60
 
 
-def _serve(pipe, device_name):
+def _serve(pipe, device_name, engine):
     """Ends without an answer if a case leaves the device unusable."""
     ort.set_default_logger_severity(4)
     device = open_device("late") if device_name == "cpu" else hr.Device(device_name)
-    open_session(add_one(), device).close()  # loads the provider's libraries, or says why it cannot
+    open_session(add_one(), device, engine=engine).close()  # loads the provider's libraries, or says why it cannot
     stream = device.stream()
     stream.synchronize()
     pipe.send(True)
@@ -38,7 +38,7 @@ def _serve(pipe, device_name):
         runs = run_plain(case, device)
         _end_if_unusable(stream)
         try:
-            outcome = plain_only or judge(case, device, runs)
+            outcome = plain_only or judge(case, device, runs, engine)
         except Exception as error:
             outcome = Outcome(DIFFERENT, f"{type(error).__name__}: {' '.join(str(error).split()):.600}")
         _end_if_unusable(stream)
@@ -55,14 +55,14 @@ def _end_if_unusable(stream):
 class Worker:
     """A process for one case after another, replaced when a case ends it or hangs."""
 
-    def __init__(self, device_name):
-        self._device_name = device_name
+    def __init__(self, device_name, engine):
+        self._device_name, self._engine = device_name, engine
         self._start()
 
     def _start(self):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._device_name), daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs, self._device_name, self._engine), daemon=True)
         self._process.start()
         theirs.close()
         self._ready = False
@@ -96,10 +96,10 @@ class Worker:
         self._pipe.close()
 
 
-def run(device_name, jobs, cases=collect, seconds=float("inf")):
+def run(device_name, jobs, cases=collect, seconds=float("inf"), engine="auto"):
     """Each case's outcome by its name. `cases` is called while the workers start; none starts after `seconds`."""
     deadline = time.monotonic() + seconds
-    workers = [Worker(device_name) for _ in range(jobs)]
+    workers = [Worker(device_name, engine) for _ in range(jobs)]
 
     def work(worker):
         while time.monotonic() < deadline:
@@ -133,6 +133,7 @@ def report(outcomes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("device", help="cpu or cuda:N")
+    parser.add_argument("--engine", default="auto", choices=["auto", "torch"])
     parser.add_argument("--jobs", type=int, default=2, help="processes at once")
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases whose names match")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case after this long")
@@ -142,6 +143,7 @@ def main():
         given.jobs,
         lambda: [case for case in collect() if re.search(given.only, case.name)],
         given.seconds,
+        given.engine,
     )
     print(report(outcomes))
     return not {DIFFERENT, NOT_RUN}.isdisjoint(count_routes(outcomes))

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from tests.engines.node_cases import Case
+from tests.engines.node_cases import LOWERED, Case
 from tests.engines.onnx_standard import DIFFERENT, FATAL, count_routes, report, run
 from tests.models import add_one, floats
 
@@ -21,6 +21,18 @@ def test_every_node_test_has_the_engines_outcome(device_name, capsys):
     # Agreement would mean little if most cases were refused, or never left the engine's own call.
     assert counts["replay"] > len(outcomes) / 4
     assert counts["replay"] + counts["eager"] > len(outcomes) * 2 / 3
+
+
+@pytest.mark.parametrize("device_name", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.timeout(600)
+def test_every_node_test_has_that_outcome_on_pytorchs_kernels(device_name, capsys):
+    outcomes = run(device_name, jobs=min(12, len(os.sched_getaffinity(0))), engine="torch")
+    counts = count_routes(outcomes)
+    with capsys.disabled():
+        print(f"\n{report(outcomes)}")
+    assert not counts[DIFFERENT], report(outcomes)
+    lowered = sum(count for route, count in counts.items() if route.endswith(LOWERED))
+    assert lowered >= 0.8 * (len(outcomes) - counts["refused by both"] - counts[FATAL])
 
 
 class EndsItsProcess:

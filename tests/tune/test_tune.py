@@ -45,7 +45,7 @@ def test_a_crash_or_a_hang_drops_only_its_candidate_and_the_plan_serves(monkeypa
     attempt, processes = worker.Worker.attempt, set()
 
     def impatient(self, keywords, tolerance, seconds, timeout):
-        processes.add(self._process.pid)
+        processes.add(self._child.process.pid)
         return attempt(self, keywords, tolerance, seconds, 0.1 if "staging_threads" in keywords else timeout)
 
     monkeypatch.setattr(worker.Worker, "attempt", impatient)

@@ -27,8 +27,8 @@ def open_backend(
     example: Mapping[str, Any] | None = None,
 ) -> Backend:
     """`instances` says whether more than the shared instance may be asked for."""
-    name = engine_for(name, model, device, options)
-    if name == "torch":
+    is_auto, name = name == "auto", engine_for(name, model, device, options)
+    if is_code(model):
         with _needing("torch"):
             from headrace.backends.torch.backend import TorchBackend
         return TorchBackend(model, device, pools, options, example, instances=instances)
@@ -38,14 +38,15 @@ def open_backend(
         from headrace.backends.migraphx.backend import MigraphxBackend
 
         return MigraphxBackend(model, device, pools, options)
-    if device.driver.kind == "hip":
+    if device.driver.kind == "hip" and name == "onnxruntime":
         raise DeviceError(
             f"engine='onnxruntime' cannot run on {device.name}: its MIGraphX provider takes no stream of ours; "
             "use engine='migraphx', or device='cpu'"
         )
-    with _needing(device.driver.kind):
-        from headrace.backends.ort.backend import OrtBackend
-    return OrtBackend(model, device, pools, options, instances=instances)
+    with _needing({"hip": "rocm"}.get(device.driver.kind, device.driver.kind)):
+        from headrace.backends.lowered.choice import open_onnx
+    with _needing("torch"):
+        return open_onnx(model, device, pools, options, "auto" if is_auto else name, instances)
 
 
 def engine_for(name: str, model: Any, device: Device, options: Mapping[str, Any]) -> str:
@@ -58,13 +59,6 @@ def engine_for(name: str, model: Any, device: Device, options: Mapping[str, Any]
     if name != "auto":
         return name
     return "migraphx" if device.driver.kind == "hip" or "target" in options else "onnxruntime"
-
-
-def planned_engine(name: str, model: Any, device: Device, options: Mapping[str, Any]) -> str:
-    """As `engine_for`, for a plan's choice. A plan must not have an ONNX file loaded as code."""
-    if name == "torch" and not is_code(model):
-        raise InputError("engine='torch' cannot run an ONNX model; use 'auto'")
-    return engine_for(name, model, device, options)
 
 
 def programs_option(name: str, model: Any, device: Device, options: Mapping[str, Any]) -> str | None:

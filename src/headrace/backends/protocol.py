@@ -1,6 +1,7 @@
 """What a session needs from an engine. A backend is the adapter that provides it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -85,6 +86,40 @@ class Rewriter(Protocol):
         """After a bucket's rewriting has failed its check. True if it came from a cache; the next is then made anew."""
 
 
+class Kernels(Protocol):
+    """One set of kernels that a bucket's graph could hold."""
+
+    name: str
+
+    @property
+    def price(self) -> float:
+        """About the seconds of background work that a bucket on them would take."""
+
+    def is_ready(self) -> bool: ...
+
+    def prepare(self) -> Future[None]:
+        """Start the part of that work which needs no device of ours, such as an import or a compile."""
+
+    def instance(self, stream: Stream, rewritten: Any) -> "Instance": ...
+
+
+class Fuser(Protocol):
+    """A compiler that makes fewer kernels of a bucket's many."""
+
+    def keep_in(self, store: Any) -> None: ...
+    def kernels(self, rewritten: Any) -> Kernels: ...
+
+
+@dataclass(frozen=True)
+class Rivals:
+    """The kernels that a backend can run one model on."""
+
+    engines: Sequence[Kernels]
+    """The first is the backend's own, and the last is the one that the fuser builds on."""
+    fuser: Fuser | None
+    compiles_at_once: bool
+
+
 @dataclass(frozen=True)
 class Traits:
     """What can be told about a model without running it."""
@@ -115,6 +150,9 @@ class Traits:
     """What a message calls the model."""
     rewriter: Rewriter | None = None
     opaque: Opaque | None = None
+    rivals: Rivals | None = None
+    explain: Callable[[], str | None] = lambda: None
+    """A sentence on the choice of kernels, if there is something to say."""
 
     @cached_property
     def output_names(self) -> tuple[str, ...]:
@@ -146,6 +184,8 @@ class Tuning:
     """The least likely, and any that can take a compiler minutes, when nothing else is left to lose the time."""
     last_for_graphs: Trials = ()
     """As `last`, but they matter only where the model is captured."""
+    compiling_engine: str | None = None
+    """One to try at the very end, with its `compile` option and no other."""
     is_compute_bound: bool = False
     """Whether its kernels probably outweigh a request's copies, so that saving those can wait."""
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from itertools import count
+from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
-from headrace.backends.protocol import Rewritten
+from headrace.backends.protocol import Kernels, Rewritten
 from headrace.device.stream import Stream
 from headrace.runtime.inputs import Packing
 from headrace.runtime.program import Program
@@ -37,6 +38,10 @@ class Compiled:
 
     def __init__(self, packing: Packing | None = None, rewritten: Rewritten | None = None) -> None:
         self.packing, self.rewritten = packing, rewritten
+        self.kernels: Kernels | None = None
+        """Those that its programs hold, if the backend has several."""
+        self.fused: Kernels | None = None
+        """Those that are, or could be, compiled for it alone."""
         self.outputs: Mapping[str, Place] = {}
         self.programs: tuple[Program, ...] = ()
         """Each on a lane of its own. Empty once the bucket is evicted."""
@@ -77,7 +82,7 @@ class Compiled:
 class Demand:
     """How much a bucket is wanted. Requests add to it without a lock, since a lost count only delays a build."""
 
-    __slots__ = ("delay", "gain", "requests", "uses")
+    __slots__ = ("delay", "gain", "requests", "review_at", "uses")
 
     def __init__(self) -> None:
         self.requests = self.uses = 0
@@ -86,6 +91,8 @@ class Demand:
         """The seconds that recent requests would have saved if it had been built."""
         self.delay = 2
         """Further requests that must want it before a build may start."""
+        self.review_at = inf
+        """The count of requests at which other kernels may challenge its own."""
 
 
 class Bucket:
@@ -104,6 +111,8 @@ class Bucket:
         """Why its last build did not happen or did not serve."""
         self.setbacks = self.failures = 0
         """Builds that came to nothing, and those among them that nothing outside spoiled."""
+        self.verdicts: dict[str, str] = {}
+        """What came of the kernels that it has tried, by their name."""
         self.narrowed_at: int | None = None
         """Its count of requests when it last gave up a lane to another bucket."""
 
@@ -126,6 +135,14 @@ class Bucket:
     def publish(self, compiled: Compiled, program: Program) -> None:
         compiled.programs, compiled.crowding = (*compiled.programs, program), 0
         self.compiled, self.reason, self.demand.gain = compiled, None, 0
+
+    def swap(self, compiled: Compiled, program: Program) -> tuple[Program, ...]:
+        """Returns the programs that it had, for the caller to close."""
+        old, programs = self.compiled, self.programs
+        assert old is not None
+        self.publish(compiled, program)
+        old.programs, self.timings = (), Timings()
+        return programs
 
     def narrow(self) -> Program:
         """Returns the last of its several programs, for the caller to close."""
@@ -151,4 +168,5 @@ class Bucket:
         if self.compiled is not None:
             self.compiled.programs, self.compiled = (), None
         self.put_off(reason, 8)
+        self.verdicts, self.demand.review_at = {}, inf
         return programs

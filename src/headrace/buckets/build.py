@@ -8,7 +8,7 @@ import numpy as np
 
 from headrace.backends.protocol import Backend, Rewritten
 from headrace.buckets.bucket import Compiled, Key
-from headrace.buckets.capture import Capture
+from headrace.buckets.capture import Capture, time_graph
 from headrace.buckets.verify import Reference
 from headrace.device.pool import Pools
 from headrace.errors import CaptureError, EngineError, RewriteError
@@ -18,7 +18,7 @@ from headrace.runtime.lane import Lane
 from headrace.runtime.options import Options
 from headrace.runtime.pending import Results
 from headrace.runtime.placement import Placement
-from headrace.runtime.program import Program
+from headrace.runtime.program import GraphProgram, Program
 from headrace.runtime.request import Request, Want
 from headrace.shapes.compare import is_exact
 from headrace.shapes.layout import Layout
@@ -76,7 +76,8 @@ class Build:
         references = [self._reference(sample, rewritten is not None) if verifies else None for sample in samples]
         yield None
         with self._blaming(rewritten if verifies else None), self._measuring():
-            instance = self._backend.instance(lane.build_stream if lane else self._device.stream(), rewritten)
+            stream = lane.build_stream if lane else self._device.stream()
+            instance = (compiled.kernels or self._backend).instance(stream, rewritten)
         names = [*self._names, *(rewritten.size_inputs if rewritten else ())]
         eager = EagerProgram(instance, names)
         obstacle = instance.obstacle
@@ -109,6 +110,11 @@ class Build:
         pending = program.run(Request(values, self._want), self._placement(compiled, values), self._pools)
         assert pending is not None
         return pending.finish()
+
+    def time(self, program: Program, compiled: Compiled) -> float:
+        assert isinstance(program, GraphProgram)
+        request, placement = Request(self.sample, self._want), self._placement(compiled, self.sample)
+        return time_graph(program, request, placement, self._pools)
 
     def _named(self, shapes: Sequence[Shape]) -> dict[str, Shape]:
         return dict(zip(self._names, shapes, strict=True))

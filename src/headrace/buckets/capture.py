@@ -85,7 +85,7 @@ class Capture:
             with self._measuring():
                 self._check(program)
             if not self._compiled.programs:
-                self._compiled.device_seconds = self._time(program)
+                self._compiled.device_seconds = time_graph(program, request, placement, self._pools)
             if maps:
                 yield from self._map(program)
         except BaseException:
@@ -125,41 +125,16 @@ class Capture:
         except EngineError as error:  # the same request has just run with outputs that the engine allocated
             raise CaptureError(f"the engine cannot write to our buffers: {error}") from error
 
-    def _run_steps(self, program: GraphProgram, steps: Sequence[Step], mark: Mark | None = None) -> Results:
-        """Run the request on the program's lane and buffers, with these steps in place of its own."""
-        lane = program.lane
-        replay = Replay([lane], program.replay.inputs, steps, program.replay.outputs)
-        with lane.lock:
-            pending = replay.queue(self._request, self._placement, self._pools, mark, lane.stream, False)
-        return pending.finish()
-
     def _check(self, program: GraphProgram) -> None:
         """A launch that fails leaves the last output in place, so that is poisoned first."""
         replay = program.replay
         poisoning = _Upload(self._outputs, list(map(poison, self._expected.values())), replay.outputs, self._pools)
-        self._compare(self._run_steps(program, [poisoning, *replay.steps], _no_mark))
+        steps = [poisoning, *replay.steps]
+        self._compare(_run_steps(program, steps, self._request, self._placement, self._pools, _no_mark))
 
     def _compare(self, results: Results) -> None:
         if (name := first_difference(results, self._expected, self._slack)) is not None:
             raise CaptureError(f"its graph gave another result for {name!r}")
-
-    def _time(self, program: GraphProgram) -> float:
-        """The time decides what else is built, so it must not depend on how busy the process is.
-
-        The events go into the launch's own batch, where no wait for the GIL can fall between them. The best run counts.
-        """
-        driver, events, seconds = self._stream.device.driver, [], []
-        try:
-            for _ in range(2):
-                events.append(driver.create_event(timed=True))
-            start, end = events
-            for _ in range(_TIMED_RUNS):
-                self._run_steps(program, [_Record(start), *program.replay.steps, _Record(end)])
-                seconds.append(driver.elapsed(start, end))
-            return min(seconds)
-        finally:
-            for event in events:
-                driver.destroy_event(event)
 
     def _map(self, program: GraphProgram) -> Generator[bool | None, None, None]:
         """The shape is the same, so the instance's first graph stays valid. If this one fails, requests are copied."""
@@ -225,6 +200,41 @@ class _Record(NamedTuple):
 
 def _no_mark(stream: Stream) -> None:
     """A marked request reaches the driver call by call, which a second upload in it needs."""
+
+
+def _run_steps(
+    program: GraphProgram,
+    steps: Sequence[Step],
+    request: Request,
+    placement: Placement,
+    pools: Pools,
+    mark: Mark | None = None,
+) -> Results:
+    """Run the request on the program's lane and buffers, with these steps in place of its own."""
+    lane = program.lane
+    replay = Replay([lane], program.replay.inputs, steps, program.replay.outputs)
+    with lane.lock:
+        pending = replay.queue(request, placement, pools, mark, lane.stream, False)
+    return pending.finish()
+
+
+def time_graph(program: GraphProgram, request: Request, placement: Placement, pools: Pools) -> float:
+    """The time decides what else is built, so it must not depend on how busy the process is.
+
+    The events go into the launch's own batch, where no wait for the GIL can fall between them. The best run counts.
+    """
+    driver, events, seconds = program.lane.stream.device.driver, [], []
+    try:
+        for _ in range(2):
+            events.append(driver.create_event(timed=True))
+        start, end = events
+        for _ in range(_TIMED_RUNS):
+            _run_steps(program, [_Record(start), *program.replay.steps, _Record(end)], request, placement, pools)
+            seconds.append(driver.elapsed(start, end))
+        return min(seconds)
+    finally:
+        for event in events:
+            driver.destroy_event(event)
 
 
 def warm(launch: Launch, stream: Stream) -> float:

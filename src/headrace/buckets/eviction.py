@@ -1,5 +1,6 @@
 """Which built buckets give way when there is no room."""
 
+import logging
 from collections.abc import Callable, Iterable
 
 from headrace.buckets.bucket import Bucket
@@ -13,6 +14,7 @@ MOST_EXTRA_PROGRAMS = 16
 """Beyond each bucket's first, unless `lanes` asks for more. Each takes as much memory as a bucket."""
 REQUESTS_TO_REGAIN_A_LANE = 1 << 16
 """Moving a lane is a build. Without this wait, shapes that are busy in turn would pass lanes round for ever."""
+log = logging.getLogger("headrace")
 
 
 def held_by(programs: Iterable[Program]) -> int:
@@ -100,6 +102,8 @@ class Eviction:
 
     def evict(self, buckets: list[Bucket], reason: str | None = None) -> None:
         if buckets:
+            for bucket in buckets if reason else ():
+                log.info("Evicted %s, to make room.", self._table.describe(bucket.key))
             programs = [program for bucket in buckets for program in bucket.evict(reason)]
             self._table.set_built([bucket for bucket in self._table.built if bucket not in buckets])
             for program in programs:

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Generator
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -11,11 +12,12 @@ from headrace.buckets.bucket import Bucket, Compiled, Key
 from headrace.buckets.budget import Budget
 from headrace.buckets.build import Build
 from headrace.buckets.builder import Steps, builder
+from headrace.buckets.challenges import Challenges
 from headrace.buckets.eviction import Eviction
 from headrace.buckets.lookout import start_lookout
 from headrace.buckets.padding import has_values
 from headrace.buckets.plan import Plan
-from headrace.buckets.table import Table
+from headrace.buckets.table import USUAL_BYTES, Table
 from headrace.device.pool import Pools
 from headrace.errors import CaptureError, CaptureInterruptedError, HeadraceError, RewriteError
 from headrace.runtime.eager import EagerProgram
@@ -23,7 +25,7 @@ from headrace.runtime.lane import Lane
 from headrace.runtime.program import Program
 from headrace.runtime.request import on_host, snapshot
 from headrace.shapes.padding import Fill, pad
-from headrace.shapes.specs import Array
+from headrace.shapes.specs import Array, format_bytes
 
 CROWDED = 8
 """Requests that found every lane busy, before one is added."""
@@ -33,10 +35,9 @@ _TRIES = 3
 _SHORT_SECONDS = 1e-3
 _PRICE = 0.25
 """The share of a build's time that a bucket must have been able to save. It runs beside requests, so not all."""
-_LEAST_GAIN_SECONDS, _LEAST_GAIN_SHARE = 0.02, 0.01
-"""For a bucket whose requests replay already, since each costs memory too. The share is of all recent replays."""
-_USUAL_BYTES = 100 << 20
-"""A bucket that takes more must save more, in proportion."""
+_LEAST_GAIN_SECONDS = 0.02
+"""For a bucket whose requests replay already, since each costs memory too."""
+_OVER_FUSED = 4
 _RARE_SECONDS = 0.5
 Vet = Callable[[Build, Program, Compiled], None]
 """Raises if a new program must not serve."""
@@ -62,6 +63,7 @@ class Scheduler:
         names = [spec.name for spec in table.declared.specs]
         self.any_shape.publish(Compiled(), EagerProgram(backend.shared, names))
         self._eviction = Eviction(table, budget, self.any_shape)
+        self.challenges = Challenges(self, table, self._eviction, self._traits)
         self.builds = self.pending = 0
         self.closed = self._warned = self._shrinking = False
         self._build_seconds = self._cold_at = 0.0
@@ -86,6 +88,9 @@ class Scheduler:
 
     def is_idle(self) -> bool:
         return not self.pending and not self.only_in_warmup
+
+    def is_settled(self) -> bool:
+        return self.closed or not (self.pending or self.challenges.urgent)
 
     def notice_obstacle(self) -> None:
         """After an opaque model has run, which may have shown that its graphs cannot be trusted."""
@@ -138,9 +143,10 @@ class Scheduler:
             return gain >= price or is_cheap or self._device.driver.is_host
         if gain < max(price, _LEAST_GAIN_SECONDS):
             return False
-        recent = sum(bucket.demand.uses * bucket.compiled.seconds for bucket in self._table.built if bucket.compiled)
         wanted.demand.delay = CROWDED
-        return gain >= _LEAST_GAIN_SHARE * recent * max(1, plan.compiled.nbytes / _USUAL_BYTES)
+        # Until it is fused too, a smaller bucket may be slower than the fused one that serves its requests now.
+        is_fused = plan.compiled.fused is not None and plan.compiled.kernels is plan.compiled.fused
+        return gain >= self._table.worth_of(max(USUAL_BYTES, plan.compiled.nbytes)) * (_OVER_FUSED if is_fused else 1)
 
     def widen(self, bucket: Bucket, compiled: Compiled, values: list[Any]) -> None:
         """After a crowded moment. Short graphs leave most of a GPU idle; long ones only need their copies hidden."""
@@ -157,7 +163,7 @@ class Scheduler:
             if is_wanted and fits and bucket.demand.delay <= 0:
                 self.promote(bucket, values)
 
-    def _claim(self, bucket: Bucket) -> bool:
+    def claim(self, bucket: Bucket) -> bool:
         with self._deciding:
             was_free = not bucket.is_building
             bucket.begin_build()
@@ -165,18 +171,19 @@ class Scheduler:
 
     def promote(self, bucket: Bucket, values: list[Any]) -> None:
         sample = snapshot(values)  # first, since Ctrl-C here would leave the bucket claimed
-        if self._claim(bucket):
+        if self.claim(bucket):
             self.add_job(self._build(bucket, sample, len(bucket.programs) + 1))
 
     def _build(self, bucket: Bucket, sample: list[Any], lanes: int) -> Steps:
         try:
-            yield from self._add_programs(bucket, [on_host(value) for value in sample], lanes)
+            yield from self.add_programs(bucket, [on_host(value) for value in sample], lanes)
         except Exception as error:
             log.debug("A build failed.", exc_info=error)
-            bucket.fail(f"its build failed: {error}", is_own_fault=not self._was_interrupted(error))
+            bucket.fail(f"its build failed: {error}", is_own_fault=not self.was_interrupted(error))
             self._table.forget_plans()
         finally:
-            self._end_build(bucket)
+            self.end_build(bucket)
+        self.challenges.review(bucket, sample)
         for listener in self.on_learning if bucket in self._table.built else ():
             listener()
 
@@ -184,23 +191,25 @@ class Scheduler:
         self, bucket: Bucket, lanes: int, make_up: Callable[[], list[Array]], vet: Vet
     ) -> Generator[bool | None, None, bool]:
         """Whether it built the bucket. If not, the values may be to blame, so the next request may try its own."""
-        if not self._eviction.admits(bucket, self.pending) or not self._claim(bucket):
+        if not self._eviction.admits(bucket, self.pending) or not self.claim(bucket):
             return False
         try:
-            yield from self._add_programs(bucket, make_up(), lanes, vet)
+            yield from self.add_programs(bucket, sample := make_up(), lanes, vet)
         except HeadraceError as error:
-            self._was_interrupted(error)
+            self.was_interrupted(error)
             if not bucket.programs:
                 bucket.put_off(f"it could not be built ahead of a request: {error}", 0)
         finally:
             if not bucket.programs:
                 bucket.demand.uses, bucket.demand.delay = max(1, bucket.demand.uses), 0
-            self._end_build(bucket)
+            self.end_build(bucket)
+        if bucket.programs:
+            self.challenges.review(bucket, sample)
         return bool(bucket.programs)
 
-    def _add_programs(self, bucket: Bucket, sample: list[Array], lanes: int, vet: Vet | None = None) -> Steps:
+    def add_programs(self, bucket: Bucket, sample: list[Array], lanes: int, vet: Vet | None = None) -> Steps:
         """A rewriting that fails leaves the model as it is, and a capture that fails leaves an eager program."""
-        build, rewrites = self._start_build(bucket, sample)
+        build, rewrites = self.start_build(bucket, sample)
         while len(bucket.programs) < max(lanes, self._options.lanes or 1):
             try:
                 if not (yield from self._add_program(bucket, build, rewrites, vet)):
@@ -221,7 +230,7 @@ class Scheduler:
                 if not self._traits.replans or (rewrites and isinstance(error, RewriteError)):
                     break
 
-    def _start_build(self, bucket: Bucket, sample: list[Array]) -> tuple[Build, bool]:
+    def start_build(self, bucket: Bucket, sample: list[Array]) -> tuple[Build, bool]:
         """The build, and whether it rewrites the model."""
         key, traits = bucket.key, self._traits
         if bucket is self.any_shape:
@@ -257,9 +266,9 @@ class Scheduler:
         if not is_new:
             self._eviction.narrow()
         lane = self._lane_for(bucket) if captures else None
-        program = yield from _timed(
-            build.program(compiled, lane, verifies=verifies), seconds := [perf_counter() - started]
-        )
+        steps = partial(build.program, compiled, lane, verifies=verifies)
+        making = self.challenges.first_program(bucket, compiled, steps) if is_new and captures else steps()
+        program = yield from _timed(making, seconds := [perf_counter() - started])
         try:
             was_evicted = not is_new and bucket.compiled is None
             if was_evicted or (captures and table.limits.obstacle is not None):  # either happened meanwhile
@@ -282,6 +291,7 @@ class Scheduler:
                 start_lookout(opaque, self.notice_obstacle, lambda: table.limits.obstacle is None and not self.closed)
             self.builds, self._build_seconds = self.builds + 1, seconds[0]
             table.set_built([*table.built, bucket])
+            log.info("Built %s in %.2f s and %s.", table.describe(key), seconds[0], format_bytes(program.nbytes))
         self._eviction.recount()
         return True
 
@@ -316,10 +326,10 @@ class Scheduler:
                 self._stop_capturing(str(error))
         table.forget_plans()
 
-    def _end_build(self, bucket: Bucket) -> None:
+    def end_build(self, bucket: Bucket) -> None:
         self.notice_obstacle()
         bucket.end_build()
-        if bucket.key.masked and self.pending <= 1:
+        if (bucket.key.masked or self._traits.rivals) and self.pending <= 1:
             self._backend.trim()
         self._trim()
 
@@ -330,7 +340,7 @@ class Scheduler:
         except HeadraceError as error:
             log.debug("Memory was not given back after a build: %s", error)
 
-    def _was_interrupted(self, error: Exception) -> bool:
+    def was_interrupted(self, error: Exception) -> bool:
         if (is_interrupted := isinstance(error, CaptureInterruptedError)) and not self._warned:
             self._warned = True
             log.warning(

@@ -15,7 +15,7 @@ from headrace.buckets.padding import COARSE, FINE, Filled, Padding
 from headrace.buckets.plan import Plan
 from headrace.runtime.placement import Placement
 from headrace.runtime.route import Limits, State, choose
-from headrace.shapes.specs import Shape
+from headrace.shapes.specs import Shape, format_shape
 
 _MOST_RECORDS = 4096
 _MOST_RECORDED_INPUTS = 1 << 18
@@ -25,6 +25,8 @@ _MASKS_SHARE = 0.1
 _LARGEST_COVER = 4
 """Times the largest request. Sizes that are large on different requests could multiply to far more."""
 _TRIES = 3
+USUAL_BYTES, _USUAL_WORTH = 100 << 20, 0.01
+"""So much device memory is worth that share of the time of all recent replays."""
 
 
 class Table:
@@ -67,6 +69,24 @@ class Table:
         self.built = tuple(sorted(buckets, key=attrgetter("nbytes")))
         self.buckets.update({bucket.key: bucket for bucket in buckets})
         self.forget_plans()
+
+    def worth_of(self, nbytes: int) -> float:
+        """The seconds that recent requests must save for this much memory to pay."""
+        recent = sum(bucket.demand.uses * compiled.seconds for bucket in self.built if (compiled := bucket.compiled))
+        return _USUAL_WORTH * recent * nbytes / USUAL_BYTES
+
+    def describe(self, key: Key) -> str:
+        """Inputs of one shape are named once."""
+        by_shape: dict[Shape, list[str]] = {}
+        for name, shape in zip(self._names, key.shapes, strict=False):
+            by_shape.setdefault(shape, []).append(name)
+        parts = [
+            f"{first!r}{f' and {len(others)} more' if others else ''} {format_shape(shape)}"
+            for shape, (first, *others) in by_shape.items()
+        ]
+        guards = self.guards.arrays(key.guards, key.shapes)
+        values = "".join(f", where {name!r} is {array.tolist()}" for name, array in guards.items())
+        return "up to " * bool(key.masked) + (", ".join(parts[:4] + ["..."] * (len(parts) > 4)) or "no inputs") + values
 
     def note_shapes(self, shapes: tuple[Shape, ...]) -> None:
         """Keep track of which axes vary, and of how large each has been."""

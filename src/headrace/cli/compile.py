@@ -71,6 +71,9 @@ def compile_bundle(
         with working("Compiling"):
             _build(model, where, keywords, feeds, programs.path)
             sizes = bundle.write(output, model, plan, programs.path)
+            if keywords.get("options", {}).get("compile"):  # Fused code is machine code, so it stays in this cache.
+                with Session(output, where) as session:
+                    session.warmup(*feeds)
     data = {"model": str(model), "device": where.name, "file": str(output), "keywords": plan.keywords, "members": sizes}
     rows = table(((f"  {name}", format_bytes(size)) for name, size in sizes.items()), range(1, 2))
     show(data, f"Compiled for {where.name} ({where.description}) and wrote {output}:\n{rows}", as_json)
@@ -88,7 +91,8 @@ def _shapes(feed: Feed) -> dict[str, Any]:
 
 
 def _build(model: Path, device: Device, keywords: dict[str, Any], feeds: list[Feed], programs: Path) -> None:
-    options = keywords.get("options", {})
+    options = {key: value for key, value in keywords.get("options", {}).items() if key != "compile"}
+    keywords = keywords | {"options": options}
     if option := programs_option(keywords.get("engine", "auto"), model, device, options):
         keywords = keywords | {"options": options | {option: programs}}
     with TemporaryDirectory(dir=programs) as cache:  # its cap must not cost the bundle a compiled program

@@ -62,8 +62,9 @@ class Fallback:
         self._cpu, self._own = Way(ON_CPU, backend.run_on_cpu), Way(OWN_CALL, backend.run)
         self._others = [self._cpu]
         if not traits.builds_each_shape:  # where it does, trying a shape would wait for a compiler
-            # They are first tried in this order. The engine's own call is last, since it can plan for seconds.
-            self._others += [*(Way(*other) for other in backend.other_calls().items()), self._own]
+            self._others.append(self._own)
+        self._other_calls = backend.other_calls
+        self._offered: set[str] = set()
         self._replans, self._compiles = traits.replans, traits.builds_each_shape
         self._spent = self._looked = 0.0
         self._trial: list[Way] = []
@@ -119,6 +120,10 @@ class Fallback:
     def _look_around(self, best: Way, own: Way, feed: Mapping[str, Any], want: Want, nbytes: int) -> None:
         if self._spent < _FIRST_LOOK_SECONDS or (now := best.seconds(nbytes)) is None:
             return
+        # They are first tried in the list's order. The engine's own call stays last, since it can plan for seconds.
+        if new := [Way(name, call) for name, call in self._other_calls().items() if name not in self._offered]:
+            self._offered.update(way.name for way in new)
+            self._others = [*self._others[:1], *new, *self._others[1:]]
         for way in (*self._others, own):
             if way is best:
                 continue

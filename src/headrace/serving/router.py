@@ -199,6 +199,8 @@ class Router:
         demand.requests += 1
         if plan.wanted is not None and values is not None and not self.studies.are_running:
             self.scheduler.consider(plan, plan.wanted, values, plan.gain or seconds)
+        if demand.requests >= demand.review_at and values is not None:
+            self.scheduler.challenges.review(plan.bucket, values)
         if not self.requests & _AGING_MASK:
             self.table.age()
             self.scheduler.keep_within_limit()

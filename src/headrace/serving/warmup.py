@@ -61,7 +61,7 @@ def studied(router: Router, feed: Mapping[str, Any]) -> Padding:
 
 
 def _wait_for_builder(router: Router) -> None:
-    builder.wait_until(lambda: not router.scheduler.pending or router.scheduler.closed)
+    builder.wait_until(router.scheduler.is_settled)
 
 
 def _build(router: Router, values: list[Any]) -> None:

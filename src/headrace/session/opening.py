@@ -95,6 +95,8 @@ def _open(
         router.notes += setup.notes
         if router.traits.rewriter is not None and is_file:
             router.traits.rewriter.keep_in([store for store in (cache, unpacked) if store is not None])
+        if (rivals := router.traits.rivals) and rivals.fuser is not None and cache is not None and is_file:
+            rivals.fuser.keep_in(cache)
         samples = setup.samples(router.traits.inputs) if router.traits.plain_reason is None else []
         if not (router.table.limits.plain or router.table.limits.direct):
             router.prebuilder.expect(samples)

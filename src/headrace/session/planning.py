@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from headrace.backends import planned_engine
+from headrace.backends import engine_for
 from headrace.device.device import Device
 from headrace.errors import HeadraceError, InputError
 from headrace.runtime.options import Options, check_options
@@ -80,7 +80,7 @@ def follow(plan: Plan, label: str, model: Any, device: Device, given: Mapping[st
     try:
         check_harmless(options)
         Setup(PLANNED | planned).options()
-        engine = planned_engine(planned.get("engine", "auto"), model, device, options)
+        engine = engine_for(planned.get("engine", "auto"), model, device, options)
     except InputError as error:
         raise InputError(f"{label} is not valid: {error}") from error
     here, notes = machine(device), []

@@ -1,15 +1,15 @@
 """A session's routes and their reasons, in words."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
-from headrace.buckets.bucket import Bucket
+from headrace.buckets.bucket import Bucket, Compiled
 from headrace.buckets.eviction import held_by
 from headrace.buckets.guards import MOST_VALUES
 from headrace.buckets.padding import Candidate
 from headrace.runtime.route import Route, State, choose
 from headrace.runtime.stopwatch import split
 from headrace.serving.router import Router
-from headrace.shapes.specs import Shape, format_bytes, format_names, format_shape
+from headrace.shapes.specs import format_bytes, format_names
 
 _MOST_LINES = 80
 
@@ -27,9 +27,9 @@ def explain(router: Router) -> str:
     ]
     buckets.sort(key=lambda bucket: (not bucket.programs, -bucket.demand.requests))
     for bucket in buckets[:_MOST_LINES]:
-        lines.append(
-            f"  {_key(router, bucket)}: {_count(bucket.demand.requests, 'request')}; {_route(router, bucket)}."
-        )
+        requests = _count(bucket.demand.requests, "request")
+        lines.append(f"  {router.table.describe(bucket.key)}: {requests}; {_route(router, bucket)}.")
+        lines += [f"    {text[:1].upper()}{text[1:]}." for text in list(bucket.verdicts.values()) if text]
         if bucket.timings.kept:
             lines.append(f"    {_time(split(bucket.timings.kept))}.")
     if len(buckets) > _MOST_LINES:
@@ -41,6 +41,8 @@ def _model_lines(router: Router) -> Iterator[str]:
     table, names = router.table, router.intake.names
     if router.traits.opaque:
         yield "The model's structure cannot be read, so only axes that `buckets` names are padded, after an experiment."
+    if (kernels := router.traits.explain()) is not None:
+        yield kernels
     if router.overridden is not None:
         yield f"Requests that give the optional input {router.overridden!r} take the engine's own call."
     if (reason := table.limits.plain or table.limits.direct) is not None:
@@ -84,10 +86,10 @@ def _route(router: Router, bucket: Bucket) -> str:
     if route is Route.PLAIN:
         return "plain"
     if route is Route.REPLAY:
-        rewritten = bucket.compiled and bucket.compiled.rewritten
-        return f"replay, on {size}" + (
-            f", with {_count(rewritten.masks, 'mask')}" if rewritten and rewritten.masks else ""
-        )
+        compiled = bucket.compiled or Compiled()
+        masks = compiled.rewritten.masks if compiled.rewritten else 0
+        kernels = f", using {compiled.kernels.name}" if compiled.kernels else ""
+        return f"replay, on {size}" + f", with {_count(masks, 'mask')}" * bool(masks) + kernels
     if bucket.refusal and bucket.key.masked and not programs:
         return f"not used, because {bucket.refusal}"
     if route is Route.EAGER:
@@ -113,25 +115,6 @@ def _time(parts: Mapping[str, float]) -> str:
     }
     times = ", ".join(f"{part} {seconds * 1e6:,.0f} µs" for part, seconds in parts.items())
     return f"{times}: {max(limits, key=limits.__getitem__)}"
-
-
-def _key(router: Router, bucket: Bucket) -> str:
-    key = bucket.key
-    guards = router.table.guards.arrays(key.guards, key.shapes)
-    values = "".join(f", where {name!r} is {array.tolist()}" for name, array in guards.items())
-    return "up to " * bool(key.masked) + _shapes(router.intake.names, key.shapes) + values
-
-
-def _shapes(names: Sequence[str], shapes: Sequence[Shape]) -> str:
-    """Inputs of one shape are named once."""
-    by_shape: dict[Shape, list[str]] = {}
-    for name, shape in zip(names, shapes, strict=True):
-        by_shape.setdefault(shape, []).append(name)
-    parts = [
-        f"{first!r}{f' and {len(others)} more' if others else ''} {format_shape(shape)}"
-        for shape, (first, *others) in by_shape.items()
-    ]
-    return ", ".join(parts[:4] + ["..."] * (len(parts) > 4)) or "no inputs"
 
 
 def _count(number: int, noun: str) -> str:

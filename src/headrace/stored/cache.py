@@ -23,7 +23,7 @@ from headrace.stored.plan import Plan
 from headrace.writing import whole_file
 
 VERSION = 1
-KINDS = ("plans", "shapes", "programs", "digests")
+KINDS = ("plans", "shapes", "programs", "fused", "digests")
 DEFAULT_MIB = 8192
 _OURS = re.compile(rf"[0-9a-f-]{{32,}}\.(json|{PROGRAM_SUFFIX})")
 _DRAFT = re.compile(r"\.headrace-[0-9a-f]{16}|[0-9a-f]{32}\.part")  # earlier versions left the second
@@ -62,7 +62,7 @@ def open_cache(cache_dir: Any = None) -> "Cache | None":
 
 
 class Cache:
-    """A folder of plans, shapes, programs and digests, under a cap on its size."""
+    """A folder of plans, shapes, programs, fused kernels and digests, under a cap on its size."""
 
     def __init__(self, path: Path, limit: int) -> None:
         self.path, self.limit = path, limit

@@ -35,6 +35,8 @@ class Job:
     feeds: Sequence[Mapping[str, Any]]
     goal: str
     given: Keywords
+    cache_dir: Any = False
+    """For compiled code, which the plan's sessions then need not compile again."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,10 @@ class Bench:
             raise
 
     def _open(self, keywords: Keywords) -> Session:
-        return Session(self._job.model, self._job.device, cache_dir=False, **keywords)
+        cache_dir: Any = self._job.cache_dir if (keywords.get("options") or {}).get("compile") else False
+        session = Session(self._job.model, self._job.device, cache_dir=cache_dir, **keywords)
+        session.router.scheduler.challenges.only_urgent = True  # so that no kernels change while they are timed
+        return session
 
     def _prepare(self) -> None:
         default, router = self._default, self._default.router

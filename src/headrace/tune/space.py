@@ -37,7 +37,7 @@ class Change(NamedTuple):
 
     def onto(self, base: Keywords) -> Keywords:
         merged = base | self.keywords
-        if "options" in self.keywords:
+        if "options" in self.keywords and "engine" not in self.keywords:  # one engine's options mean nothing to another
             merged["options"] = {**(base.get("options") or {}), **self.keywords["options"]}
             for other in PRECISIONS:  # they exclude each other
                 if other not in self.keywords["options"] and self.keywords["options"].keys() & set(PRECISIONS):
@@ -64,7 +64,8 @@ def changes(
         change
         for change in _all(facts, captures, goal, allow, shapes)
         if taken.isdisjoint(change.keywords.get("options", ()))
-        and not change.keywords.keys() & (given.keys() - {"options"})
+        and not (change.keywords.keys() - {"engine"}) & (given.keys() - {"options"})
+        and ("engine" not in change.keywords or not taken)
     ]
 
 
@@ -95,6 +96,9 @@ def _all(
     yield from _options(engine.last)
     if captures:
         yield from _options(engine.last_for_graphs)
+        if engine.compiling_engine is not None:
+            keywords = {"engine": engine.compiling_engine, "options": {"compile": True}}
+            yield Change(f"engine={engine.compiling_engine}, compile=True", keywords)
 
 
 def _ladders(axes: Sequence[Axis], shapes: Sequence[Mapping[str, Shape]]) -> Iterator[Change]:

@@ -64,7 +64,7 @@ def tune(
     given, samples, device = _given(keywords), _samples(feeds), Device(device)
     shapes = [{name: _shape(value) for name, value in feed.items()} for feed in samples]
     digest, cache = model_digest(model), open_cache(cache_dir)
-    job = Job(model, device.name, _spread(samples, shapes), goal, given)
+    job = Job(model, device.name, _spread(samples, shapes), goal, given, cache.path if cache else False)
     with (
         closing(PrivateFolder()) as folder,
         closing(Search(job, folder.path, seconds, tolerance, progress or (lambda *_: None))) as search,

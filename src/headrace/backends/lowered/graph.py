@@ -9,7 +9,6 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from headrace.backends.lowered.reading import Reader
 from headrace.backends.lowered.run import Run, Value, require
@@ -66,6 +65,8 @@ class Lowered:
         The values of `host_inputs` are fixed in it. If it is to be compiled for the CPU, one more output says whether
         ONNX Runtime would have refused the inputs.
         """
+        from torch.fx.experimental.proxy_tensor import make_fx  # It takes seconds, and only the compiler needs it.
+
         require(self.obstacle is None, f"cannot trace the model: {self.obstacle}")
         where, constants = self._weights.where, self.constants
         tensors = [to_tensor(x, where) if isinstance(x, np.ndarray) else x.detach() for x in inputs.values()]

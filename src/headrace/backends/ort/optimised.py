@@ -55,6 +55,7 @@ class Optimised:
     def __init__(self, graph_file: int, weights_file: int) -> None:
         size = os.fstat(weights_file).st_size
         self._file = np.frombuffer(mmap.mmap(weights_file, size) if size else b"", np.uint8)
+        self._tensors: dict[int | None, Tensor] = {}
         self._on_device: dict[int | None, Any] = {}
         proto = onnx.load(f"/proc/self/fd/{graph_file}", "protobuf", load_external_data=False)
         if proto.graph.sparse_initializer:
@@ -89,8 +90,12 @@ class Optimised:
         for weight, place in zip(weights, layout.places, strict=True):
             tensor = Tensor(device, memory, place.shape, place.dtype, place.offset)
             copy(tensor, weight.numpy()).synchronize()
+            self._tensors[weight.offset] = tensor
             self._on_device[weight.offset] = ort.OrtValue.from_dlpack(tensor)
         device.own.pinned.trim()
+
+    def on_device(self, weight: ir.TensorProtocol) -> Tensor | None:
+        return self._tensors.get(weight.offset) if isinstance(weight, _Weight) else None
 
     def lend_weights(self, model: ir.Model, options: Any) -> None:
         """Give them to the session that `options` will make of `model`, which is this graph or a rewriting of it."""

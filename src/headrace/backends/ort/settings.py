@@ -69,6 +69,10 @@ class Settings:
         self._entries = {key: str(value) for key, value in options.items() if "." in key}
         self._provider = {k: v for k, v in options.items() if k not in self._attributes and k not in self._entries}
 
+    @property
+    def uses_tf32(self) -> bool:
+        return str(self._provider.get("use_tf32", 1)).lower() not in ("0", "false")
+
     def sets(self, key: str) -> bool:
         """Whether the user chose this option of the provider."""
         return key in self._provider

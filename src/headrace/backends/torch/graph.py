@@ -1,11 +1,11 @@
 """PyTorch's own graph object on a GPU, without the device-wide wait and the emptied caches of `torch.cuda.graph`."""
 
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
@@ -19,6 +19,7 @@ _spoiled: list[Any] = []
 """After a failed capture, PyTorch's pinned allocator still points to the graph object."""
 _workspace_pool = cache(lambda _device: torch.cuda.graph_pool_handle())
 _allocating = threading.Lock()
+_recorded_on: WeakKeyDictionary[Stream, Stream] = WeakKeyDictionary()
 
 
 def keep_workspaces(where: Any) -> None:
@@ -27,14 +28,27 @@ def keep_workspaces(where: Any) -> None:
     A graph holds their addresses, and `torch.compile(mode="reduce-overhead")` frees all workspaces when it records.
     """
     matrix, product = torch.zeros((2, 16, 16), dtype=torch.float32, device=where)
+    with allocating_in(_workspace_pool(where), where):
+        torch.mm(matrix, matrix, out=product)
+        torch.addmm(matrix[0], matrix, matrix, out=product)  # cuBLASLt has its own
+
+
+@contextmanager
+def allocating_in(pool: Any, where: Any) -> Iterator[None]:
+    """This thread's tensors come from the pool, which counts one more user."""
     with _allocating:
-        pool = _workspace_pool(where)
         torch._C._cuda_beginAllocateCurrentThreadToPool(where.index, pool)
         try:
-            torch.mm(matrix, matrix, out=product)
-            torch.addmm(matrix[0], matrix, matrix, out=product)  # cuBLASLt has its own
+            yield
         finally:
             torch._C._cuda_endAllocateToPool(where.index, pool)
+
+
+def recording_stream(eager: Stream) -> Stream:
+    """A graph keeps its stream's cuBLAS workspace, which the eager runs of later builds must not write to."""
+    if eager not in _recorded_on:
+        _recorded_on[eager] = eager.device.stream()
+    return _recorded_on[eager]
 
 
 @model_calls.mark
@@ -44,7 +58,7 @@ def give_back_memory() -> None:
         torch.cuda.empty_cache()
 
 
-class _Pool:
+class Pool:
     """The working memory of all the graphs recorded on one stream, which belong to one lane and never overlap.
 
     Any order of replays is safe, because no tensor in it outlives its run. PyTorch ends it with its last graph.
@@ -58,7 +72,7 @@ class _Pool:
         return sum(each["total_size"] for each in segments if tuple(each["segment_pool_id"]) == tuple(self.handle))
 
 
-_pools: WeakValueDictionary[Stream, _Pool] = WeakValueDictionary()
+_pools: WeakValueDictionary[Stream, Pool] = WeakValueDictionary()
 
 
 class TorchGraph:
@@ -66,7 +80,7 @@ class TorchGraph:
 
     def __init__(self, record: Callable[[], None], stream: Stream, where: Any) -> None:
         self._where, self._stream, self._launch = where, stream, stream.device.driver.launch
-        pool = _pools.pop(stream, None) or _Pool()  # a failed capture may leave it unfit for another
+        pool = _pools.pop(stream, None) or Pool()  # a failed capture may leave it unfit for another
         with running_on(where, stream):
             keep_workspaces(where)
             before = pool.nbytes()

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from weakref import WeakKeyDictionary
 
 import torch
 
 from headrace.backends.torch.compiler import Compiler, Forward
-from headrace.backends.torch.graph import TorchGraph
+from headrace.backends.torch.graph import TorchGraph, recording_stream
 from headrace.backends.torch.model import Model, Rehearsal, as_if_captured
 from headrace.device.calls import model_calls
 from headrace.device.graph import DriverGraph, Graph
@@ -17,8 +16,6 @@ from headrace.device.tensor import Tensor
 from headrace.errors import CaptureError
 from headrace.models.torch.tensors import CPU, Named, copies, lend, running_on, view
 from headrace.shapes.specs import Array
-
-_recorded_on: WeakKeyDictionary[Stream, Stream] = WeakKeyDictionary()
 
 
 @model_calls.mark
@@ -80,11 +77,7 @@ class TorchInstance:
     def capture(self, run: Callable[[], None]) -> Graph:
         if (where := self._model.where) == CPU:
             return DriverGraph(run, self.stream)
-        # A graph keeps its stream's cuBLAS workspace, which the eager runs of later builds must not write to.
-        eager = self.stream
-        if eager not in _recorded_on:
-            _recorded_on[eager] = eager.device.stream()
-        self.stream = _recorded_on[eager]
+        eager, self.stream = self.stream, recording_stream(self.stream)
         try:
             graph = TorchGraph(run, self.stream, where)
         finally:

@@ -1,0 +1,190 @@
+"""An ONNX model that may run on PyTorch's kernels.
+
+ONNX Runtime still loads the model, optimises its graph and gives the answers that every program is checked against. It
+does that on the GPU where it can, and otherwise on the CPU.
+"""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from headrace.backends.fused.kernels import Fuser
+from headrace.backends.lowered import loading
+from headrace.backends.lowered.supported import missing
+from headrace.backends.ort.backend import OrtBackend
+from headrace.backends.protocol import Call, Instance, Rivals, Tuning
+from headrace.device.device import Device
+from headrace.device.pool import Pools
+from headrace.device.stream import Stream
+from headrace.errors import ClosedError, DeviceError, EngineError
+from headrace.models.onnx import screen
+
+if TYPE_CHECKING:
+    from headrace.backends.lowered.model import LoweredModel
+
+_ADVICE = (
+    "PyTorch's build for this GPU is not installed. With it, this model's buckets would take less memory, and its busy "
+    "ones would be compiled into fewer kernels."
+)
+_BUILD_SECONDS = 0.25
+
+
+class LoweredBackend(OrtBackend):
+    """With `only_torch`, it runs on PyTorch from the start. Otherwise the buckets' measurements decide."""
+
+    def __init__(
+        self,
+        model: object,
+        device: Device,
+        pools: Pools,
+        options: Mapping[str, Any],
+        *,
+        instances: bool,
+        only_torch: bool,
+        has_provider: bool,
+        compiles: bool | None,
+    ) -> None:
+        """`has_provider` is whether ONNX Runtime can use the device. `compiles` is the user's option."""
+        front = device if has_provider else Device("cpu")
+        super().__init__(model, front, pools if has_provider else front.own, options, instances=instances or only_torch)
+        self._target, self.only_torch = device, False
+        self._lowered: LoweredModel | None = None
+        self._fuser: Fuser | None = None
+        self._advice: str | None = None
+        self.traits = replace(self.traits, explain=self._explain)
+        traits, optimised = self.traits, self._optimised
+        lack: str | None
+        if optimised is None or traits.plain_reason is not None:
+            lack = traits.plain_reason or traits.capture_obstacle or "it is given no graphs"
+        else:
+            lack = missing(optimised.model)
+        if lack is not None and not has_provider:
+            self.close()
+            raise DeviceError(
+                f"PyTorch's kernels cannot run this model ({lack}), and onnxruntime cannot use {device.name}; "
+                + ("use engine='migraphx'" if device.driver.kind == "hip" else "install Headrace's `cuda` extra")
+                + ", or pass device='cpu'"
+            )
+        if lack is not None or optimised is None:
+            self._advice = f"It stays on ONNX Runtime's kernels, since PyTorch's cannot run it: {lack}."
+            return
+        if not (only_torch or loading.may_use_a_gpu() or device.driver.is_host):
+            self._advice = _ADVICE
+            return
+        self._fuser = None if compiles is False else Fuser(device, self._settings.uses_tf32, self.lowered)
+        engines = (_Lowered(self),) if only_torch else (_Own(self), _Lowered(self))
+        rivals = Rivals(engines, self._fuser, bool(compiles))
+        self.traits = replace(traits, rivals=rivals, compiles=only_torch or bool(compiles))
+        if only_torch:
+            self.only_torch, self.shared = True, self.lowered().shared()
+            replans = not device.driver.is_host and screen.has_convolution(optimised.model)
+            obstacle = screen.capture_obstacle(optimised.model)
+            self.traits = replace(self.traits, replans=replans, capture_obstacle=obstacle)
+
+    def lowered(self) -> "LoweredModel":
+        from headrace.backends.lowered.model import LoweredModel
+
+        with self._creating:
+            if self._optimised is None:
+                raise ClosedError("the session is closed")
+            if self._lowered is None:
+                self._lowered = LoweredModel(self._optimised, self._target, self._reference, self._settings.uses_tf32)
+            return self._lowered
+
+    def _reference(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+        """On the GPU, a new shape of a convolution would take the engine seconds."""
+        try:
+            return (self.run_on_cpu if self.traits.replans else self.run)(feed, outputs)
+        except EngineError:  # Some operators and types exist only on the GPU, and it tolerates more inputs.
+            return self.run(feed, outputs)
+
+    def other_calls(self) -> dict[str, Call]:
+        if self.only_torch:
+            return {}
+        if not (self.traits.rivals and self.traits.replans and loading.is_ready()):
+            return super().other_calls()
+        return {"on PyTorch's kernels": self._run_lowered, **super().other_calls()}
+
+    def _run_lowered(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+        return self.lowered().any_shape.run_on_host(feed, outputs)
+
+    def _explain(self) -> str | None:
+        if (lowered := self._lowered) is None:
+            return self._advice
+        if (fault := lowered.any_shape.fault) is not None:
+            return f"ONNX Runtime runs the requests with no graph, since {fault}."
+        failure = lowered.any_shape.failure
+        return failure and f"ONNX Runtime has run a request with no graph, after this: {failure}"
+
+    def tuning(self) -> Tuning:
+        found = Tuning() if self.only_torch else super().tuning()
+        if self._fuser is not None:
+            found.compiling_engine = "torch"
+        return found
+
+    def instance(self, stream: Stream, rewritten: Any = None) -> Instance:
+        return (self._lowered_instance if self.only_torch else super().instance)(stream, rewritten)
+
+    def _lowered_instance(self, stream: Stream, rewritten: Any) -> Instance:
+        lowered, source = self.lowered(), rewritten or self._optimised
+        assert source is not None
+        instance = lowered.instance(source.model, stream)
+        instance.obstacle = screen.capture_obstacle(source.model) or instance.obstacle
+        return instance
+
+    def trim(self) -> None:
+        super().trim()
+        if (lowered := self._lowered) is not None:
+            lowered.trim()
+
+    def close(self) -> None:
+        if self._fuser is not None:
+            self._fuser.close()
+        super().close()
+        lowered, self._lowered = self._lowered, None
+        if lowered is not None:
+            lowered.close()
+
+
+class _Own:
+    """ONNX Runtime's kernels."""
+
+    name = "ONNX Runtime's kernels"
+
+    def __init__(self, backend: LoweredBackend) -> None:
+        self._backend = backend
+        self.price = 4 * loading.IMPORT_SECONDS if backend.traits.replans else _BUILD_SECONDS
+
+    def is_ready(self) -> bool:
+        return True
+
+    def prepare(self) -> Future[None]:
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def instance(self, stream: Stream, rewritten: Any) -> Instance:
+        return self._backend.instance(stream, rewritten)
+
+
+class _Lowered:
+    """PyTorch's kernels, one or a few for each operator."""
+
+    name = "PyTorch's kernels"
+
+    def __init__(self, backend: LoweredBackend) -> None:
+        self._backend = backend
+
+    @property
+    def price(self) -> float:
+        return _BUILD_SECONDS if loading.is_imported() else loading.IMPORT_SECONDS
+
+    def is_ready(self) -> bool:
+        return self._backend.only_torch or loading.is_ready()
+
+    def prepare(self) -> Future[None]:
+        return loading.import_in_background()
+
+    def instance(self, stream: Stream, rewritten: Any) -> Instance:
+        return self._backend._lowered_instance(stream, rewritten)
