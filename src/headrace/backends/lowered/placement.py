@@ -26,7 +26,10 @@ def wanted_on_host(graph: ir.Graph) -> set[ir.Value]:
     def is_cheap(value: ir.Value | None) -> bool:
         if value is None or value in cheap:
             return True
-        return value.is_initializer() and not isinstance(value.const_value, ir.ExternalTensor)
+        tensor = value.const_value
+        if tensor is None or isinstance(tensor, ir.ExternalTensor):
+            return False
+        return tensor.size <= LARGEST_READ or not tensor.dtype.is_floating_point()
 
     for node in nodes:
         if node.op_type in _MEASURES or all(map(is_cheap, _sources(node))):

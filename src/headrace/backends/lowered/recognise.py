@@ -51,7 +51,7 @@ class _Net:
         return node if node is not None and node.op in ops and self.uses[slot] == 1 else None
 
     def number(self, slot: int) -> float:
-        """A float constant that cannot raise the rank of what it meets, or else NaN."""
+        """A float constant of one element and at most one axis, or else NaN."""
         value = self.known[slot]
         is_number = type(value) is np.ndarray and value.shape in ((), (1,)) and value.dtype.kind not in "iub"
         return float(value.item()) if is_number else math.nan
@@ -171,12 +171,12 @@ def _bias(net: _Net, node: Node) -> None:
     """A product adds its own bias."""
 
     def absorbs(slot: int, bias: int) -> Node | None:
-        product = net.only(slot, "MatMul")
+        product = net.only(slot, "MatMul", _FUSED_MATMUL)
         return product if product and len(product.inputs) == 2 and len(net.shape(bias)) == 1 else None
 
     for slot, bias in _orders(node, "Add"):
         if product := absorbs(slot, bias):
-            return _become(node, "MatMul", *product.inputs, bias)
+            return _become(node, product.op, *product.inputs, bias, **product.attributes)
     if (place := _BIASES.get(node.op)) == len(node.inputs) - 1:
         for slot in node.inputs[: 1 if place == 1 else 2]:
             if product := absorbs(slot, node.inputs[-1]):
@@ -226,11 +226,14 @@ def _scores(net: _Net, slot: int) -> tuple[Node, float, list[tuple[str, list[int
 
 
 def _merge_products(net: _Net) -> list[Node]:
-    """The products of one value by several matrices become one product and a split, which copies nothing."""
+    """The products of one value by several matrices become one product and a split, which copies nothing.
+
+    A matrix of an odd width stays out, since it would spoil the alignment of the others.
+    """
     groups: defaultdict[tuple[int, int, int], list[Node]] = defaultdict(list)
     for node in net.nodes:
         shape = net.shape(node.inputs[1]) if node.op == "MatMul" else ()
-        if len(shape) == 2 and all(net.shape(bias) == shape[1:] for bias in node.inputs[2:]):
+        if len(shape) == 2 and shape[1] % 8 == 0 and all(net.shape(bias) == shape[1:] for bias in node.inputs[2:]):
             groups[node.inputs[0], shape[0], len(node.inputs)].append(node)
     replaced: dict[Node, list[Node]] = {}
     for (x, rows, count), group in groups.items():

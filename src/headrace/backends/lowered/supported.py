@@ -1,6 +1,7 @@
 """Whether a model can be lowered. This imports no PyTorch, so asking costs nothing where the answer is no."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -8,21 +9,27 @@ import onnx_ir as ir
 from headrace.models.onnx.load import DTYPES
 
 _STANDARD = """
-Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization BitShift BitwiseAnd
-BitwiseNot BitwiseOr BitwiseXor Cast CastLike Ceil Celu CenterCropPad Clip Concat Constant ConstantOfShape Conv
-ConvTranspose Cos Cosh CumProd CumSum DepthToSpace Div Dropout Elu Equal Erf Exp Expand EyeLike Flatten Floor Gather
-GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual
-GroupNormalization HardSigmoid HardSwish Hardmax Identity If InstanceNormalization IsInf IsNaN LRN LayerNormalization
-LeakyRelu Less LessOrEqual Log LogSoftmax Loop LpNormalization LpPool MatMul Max MaxPool Mean MeanVarianceNormalization
-Min Mish Mod Mul Neg Not OneHot Or PRelu Pad Pow RMSNormalization Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum
-ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ReverseSequence
-Round Scan Scatter ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign SimplifiedLayerNormalization Sin Sinh Size
-Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tan Tanh TensorScatter ThresholdedRelu
-Tile TopK Transpose Trilu Unsqueeze Upsample Where Xor
+Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool BatchNormalization BitCast
+BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast CastLike Ceil Celu CenterCropPad Clip Col2Im
+Compress Concat ConcatFromSequence Constant ConstantOfShape Conv ConvInteger ConvTranspose Cos Cosh CumProd CumSum DFT
+DepthToSpace DequantizeLinear Div Dropout DynamicQuantizeLinear Einsum Elu Equal Erf Exp Expand EyeLike Flatten Floor
+GRU Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual
+GridSample GroupNormalization HammingWindow HannWindow HardSigmoid HardSwish Hardmax Identity If InstanceNormalization
+IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax Loop LpNormalization LpPool MatMul
+MatMulInteger Max MaxPool MaxUnpool Mean MeanVarianceNormalization Min Mish Mod Mul Neg NegativeLogLikelihoodLoss
+NonMaxSuppression NonZero Not OneHot Optional OptionalGetElement OptionalHasElement Or PRelu Pad Pow QLinearConv
+QLinearMatMul QuantizeLinear RMSNormalization RNN Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
+ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ReverseSequence RoiAlign
+RotaryEmbedding Round STFT Scan Scatter ScatterElements ScatterND Selu SequenceAt SequenceConstruct SequenceEmpty
+SequenceErase SequenceInsert SequenceLength Shape Shrink Sigmoid Sign SimplifiedLayerNormalization Sin Sinh Size Slice
+Softmax SoftmaxCrossEntropyLoss Softplus Softsign SpaceToDepth Split SplitToSequence Sqrt Squeeze Sub Sum Swish Tan
+Tanh TensorScatter ThresholdedRelu Tile TopK Transpose Trilu Unique Unsqueeze Upsample Where Xor
 """
 _FUSED = """
-BiasAdd BiasDropout BiasGelu BiasSoftmax BiasSplitGelu EmbedLayerNormalization FastGelu FusedConv FusedGemm FusedMatMul
-GatherND Gelu QuickGelu SkipLayerNormalization SkipSimplifiedLayerNormalization TransposeMatMul Trilu
+Attention BiasAdd BiasDropout BiasGelu BiasSoftmax BiasSplitGelu DequantizeLinear DynamicQuantizeMatMul
+EmbedLayerNormalization FastGelu FusedConv FusedGemm FusedMatMul GatherND Gelu GemmFastGelu GridSample
+GroupQueryAttention MatMulIntegerToFloat MultiHeadAttention QuantizeLinear QuickGelu RotaryEmbedding
+SkipLayerNormalization SkipSimplifiedLayerNormalization TransposeMatMul Trilu
 """
 _MS = "com.microsoft."
 OPERATORS = frozenset([*_STANDARD.split(), *(_MS + name for name in _FUSED.split())])
@@ -98,6 +105,11 @@ class _Use:
     def sets(self, *names: str) -> str | None:
         return next((f"with {name}" for name in names if self.get(name)), None)
 
+    def sets_only(self, names: str) -> str | None:
+        """ONNX Runtime adds attributes to its own operators without a new opset, and writes their defaults out."""
+        others = (name for name in self._node.attributes if name not in names.split())
+        return next((f"with {name}" for name in others if self.get(name) not in _NEUTRAL.get(name, (0,))), None)
+
     def takes(self, *places: int) -> str | None:
         given = [index for index, value in enumerate(self._node.inputs) if value is not None and index in places]
         return f"with input {given[0]}" if given else None
@@ -119,10 +131,47 @@ def _activation(use: _Use) -> str | None:
     return None if use.get("activation", "") in _ACTIVATIONS else f"with the activation {use.get('activation')}"
 
 
+def _pool(use: _Use) -> object:
+    """ONNX Runtime leaves the dilations out when it works out the padding."""
+    is_dilated = max(use.get("dilations") or [1]) > 1
+    return is_dilated and use.get("auto_pad", "").startswith("SAME") and "with dilations and automatic padding"
+
+
+def _recurrent(functions: int, use: _Use) -> object:
+    names = tuple(use.get("activations", ()))
+    if not {*names} <= {"Relu", "Sigmoid", "Tanh"} or names[functions:] not in ((), names[:functions]):
+        return f"with the activations {', '.join(names)}"
+    return use.sets("layout")
+
+
+def _grouped(use: _Use) -> object:
+    known = "do_rotary kv_num_heads local_window_size num_heads rotary_interleaved scale softcap"
+    return use.sets_only(f"{known} k_norm_epsilon q_norm_epsilon qk_norm_epsilon") or use.takes(*range(11, 32))
+
+
+_NEUTRAL = {
+    "scale": (1,),
+    "causal": (1,),
+    "smooth_softmax": (-1, 0),
+    "k_quant_type": ("NONE",),
+    "v_quant_type": ("NONE",),
+}
+"""The values that leave an attribute without effect, where that is not just 0."""
+_HEADS = "mask_filter_value num_heads scale unidirectional"
 _LIMITS: dict[str, Callable[[_Use], object]] = {
     "BatchNormalization": lambda use: use.sets("training_mode") or use.gives(1, 2, 3, 4),
     "Constant": lambda use: use.sets("sparse_value", "value_string", "value_strings"),
     "Dropout": lambda use: use.may_be_true(2) and "in training",
+    **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], _pool),
+    **dict.fromkeys(["ScatterElements", "ScatterND"], lambda use: use.get("reduction") == "mean" and "by the mean"),
+    "GRU": partial(_recurrent, 2),
+    "LSTM": partial(_recurrent, 3),
+    "RNN": partial(_recurrent, 1),
+    "RoiAlign": lambda use: use.get("mode", "avg") != "avg" and "that takes the maximum",
+    _MS + "Attention": lambda use: use.sets_only(f"{_HEADS} qkv_hidden_sizes") or use.takes(6),
+    _MS + "GroupQueryAttention": _grouped,
+    _MS + "MultiHeadAttention": lambda use: use.sets_only(_HEADS) or use.takes(8, 9) or use.gives(3),
+    _MS + "RotaryEmbedding": lambda use: use.sets_only("interleaved num_heads rotary_embedding_dim"),
     _MS + "BiasDropout": lambda use: use.may_be_true(4) and "in training",
     _MS + "FusedConv": _activation,
     _MS + "FusedGemm": _activation,

@@ -13,6 +13,7 @@ from headrace.backends.lowered.operators.activations import over_axis
 from headrace.backends.lowered.operators.table import filler, lowers
 from headrace.backends.lowered.run import Run, Value
 
+_LARGEST_GRID = 65_535
 _LOWEST_BIAS = -1e30
 """It hides a key as well as the lowest float does, which the fused kernel would turn into -inf by scaling it."""
 
@@ -57,6 +58,8 @@ def in_one_kernel(run: Run, q: Tensor, k: Tensor, v: Tensor, scale: float, masks
         return None
     if q.shape[3] % 8 or v.shape[3] % 8 or q.dtype == torch.float64 or not (q.numel() and k.numel()):
         return None
+    if max(q.shape[:2]) > _LARGEST_GRID:
+        return None
     shape = (*q.shape[:3], k.shape[2])
     for values, fill, _ in masks:
         if values.ndim > 4 or any(n not in (1, full) for n, full in zip(values.shape[::-1], shape[::-1], strict=False)):
@@ -66,9 +69,15 @@ def in_one_kernel(run: Run, q: Tensor, k: Tensor, v: Tensor, scale: float, masks
     for values, fill, keeps in masks:
         if fill is not None:
             k = masked(run, k, [Mask(values.reshape(*values.shape[:-2], -1, 1), 0, keeps)])
-    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+    q, k, v = map(_aligned, (q, k, v))
     bias = _bias(run, masks, q, shape[3]).expand(shape) if masks else None
     return functional.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The kernel reads eight features at a time, and faults where they are not aligned."""
+    is_aligned = x.stride(3) == 1 and not any(step % 8 for step in (x.storage_offset(), *x.stride()[:3]))
+    return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
 
 
 def _bias(run: Run, masks: Sequence[Mask], like: Tensor, keys: int) -> Tensor:

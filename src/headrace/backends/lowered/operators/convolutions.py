@@ -58,7 +58,8 @@ def conv(
         if at.before != at.after:
             x, padding = pad_with(x, at.before, at.after), (0,) * len(kernel)
         geometry = at.strides, padding, at.dilations, False, (0,) * len(kernel), group
-        y = products.convolve(*_laid_out(run, x, w), b, *geometry, style.cudnn)
+        x, w = _laid_out(run, x, w)
+        y = products.convolve(x, w, b, *geometry, style.cudnn)
     return activate(run, y if added is None else y + added, activation, activation_params)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from headrace.backends.lowered.operators.table import filler, lowers
-from headrace.backends.lowered.run import Run, Value
+from headrace.backends.lowered.run import Run, Value, require
 from headrace.backends.lowered.weights import NUMPY_TYPES, TORCH_TYPES
 
 _UNARY = {
@@ -142,6 +142,12 @@ def is_infinite(run: Run, x: Tensor, *, detect_negative: int = 1, detect_positiv
 @lowers("Cast")
 def cast(run: Run, x: Tensor, *, to: int) -> Tensor:
     return x.to(TORCH_TYPES[to])
+
+
+@lowers("BitCast")
+def reinterpret(run: Run, x: Tensor, *, to: int) -> Tensor:
+    require(TORCH_TYPES[to].itemsize == x.element_size(), "the types differ in size")
+    return x.view(TORCH_TYPES[to])
 
 
 @lowers("CastLike", passes_on=True)

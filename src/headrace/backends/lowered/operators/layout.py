@@ -136,6 +136,9 @@ def pad_with(x: Tensor, before: Sequence[int], after: Sequence[int], value: floa
     """Pad the last axes. A negative width cuts."""
     if not any(before) and not any(after):
         return x
+    sizes = x.shape[x.ndim - len(before) :]
+    if any(size + min(first, 0) + min(last, 0) < 0 for size, first, last in zip(sizes, before, after, strict=True)):
+        return x.new_full((*x.shape[: -len(sizes)], *map(sum, zip(sizes, before, after, strict=True))), value)
     pairs = reversed(list(zip(before, after, strict=True)))
     return torch.constant_pad_nd(x, [width for pair in pairs for width in pair], value)
 

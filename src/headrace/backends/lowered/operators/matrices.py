@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from headrace.backends.lowered import products
-from headrace.backends.lowered.operators.activations import activate
+from headrace.backends.lowered.operators.activations import activate, fast_gelu
 from headrace.backends.lowered.operators.table import lowers
 from headrace.backends.lowered.run import Run, require
 
@@ -49,11 +49,17 @@ def gemm(
     return activate(run, result.to(a.dtype), activation, parameters)
 
 
+@lowers("com.microsoft.GemmFastGelu")
+def gemm_gelu(run: Run, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    return fast_gelu(run, products.matmul(a, b, bias))
+
+
 @lowers("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 def fused_matmul(
     run: Run,
     a: Tensor,
     b: Tensor,
+    bias: Tensor | None = None,
     *,
     alpha: float = 1.0,
     transA: int = 0,
@@ -63,6 +69,4 @@ def fused_matmul(
 ) -> Tensor:
     a, b = a.movedim(0, -2) if transBatchA else a, b.movedim(0, -2) if transBatchB else b
     a, b = a.mT if transA and a.ndim > 1 else a, b.mT if transB and b.ndim > 1 else b
-    if alpha != 1 and a.element_size() == 2:  # The product might overflow before it is scaled.
-        return products.matmul(a * alpha, b)
-    return products.matmul(a, b) if alpha == 1 else products.matmul(a, b) * alpha
+    return products.matmul(a if alpha == 1 else a * alpha, b, bias)  # scaled after, a half product might overflow

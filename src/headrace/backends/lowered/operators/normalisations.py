@@ -135,7 +135,7 @@ def unit_norm(run: Run, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 @lowers("MeanVarianceNormalization")
 def mean_variance_norm(run: Run, x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
     deviation, mean = torch.std_mean(x, axes, correction=0, keepdim=True)
-    return (x - mean) / (deviation + 1e-9)
+    return (x - mean) / deviation
 
 
 @lowers("LRN")

@@ -29,7 +29,7 @@ def _divide(a: Array, b: Array) -> Any:
 
 def _range(start: Array, limit: Array, delta: Array) -> Any:
     is_whole = start.dtype.kind == "i"
-    return np.arange(start.item(), limit.item(), delta.item(), start.dtype) if is_whole else NotImplemented
+    return np.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype) if is_whole else NotImplemented
 
 
 ON_HOST: dict[str, Callable[..., Any]] = {
