@@ -209,7 +209,7 @@ class Instance(Protocol):
         """Record a warm call from `bind`."""
 
     def graph_bytes(self) -> int | None:
-        """The device memory that its captures took, if the engine tells."""
+        """The device memory that its captures took outside a shared pool, if the engine tells."""
 
 
 class Backend(Protocol):

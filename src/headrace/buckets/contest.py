@@ -12,9 +12,10 @@ from math import inf
 from headrace.backends.protocol import Kernels, Rivals
 from headrace.buckets.bucket import Bucket, Compiled
 from headrace.buckets.table import Table
+from headrace.runtime.stopwatch import split
 
-_HOST_SECONDS = 5e-5
-"""About what a request takes besides its graph and its copies."""
+_LEAST_SHARE = 1 / 16
+_FIRST_REVIEW = 64
 _MOST_FAILURES = 3
 log = logging.getLogger("headrace")
 
@@ -47,14 +48,18 @@ class Contest:
         demand.review_at = inf
         if compiled is None or compiled.rewritten is None or bucket.refusal is not None:
             return None
-        each = compiled.seconds + _HOST_SECONDS
         for kernels, price in self._prices(bucket, compiled):
-            if (due := price / each) <= demand.requests:
+            if (due := price and price * self._share(bucket) / _seconds_each(bucket)) <= demand.requests:
                 self._is_comparing |= kernels is not compiled.fused
                 demand.review_at = inf
                 return kernels
-            demand.review_at = min(demand.review_at, due)
+            demand.review_at = min(demand.review_at, due, 2 * demand.requests + _FIRST_REVIEW)
         return None
+
+    def _share(self, bucket: Bucket) -> float:
+        """Of the session's time. Buckets that take turns are all busy for as long as the session is."""
+        seconds = {other: other.demand.requests * _seconds_each(other) for other in (bucket, *self._table.built)}
+        return max(_LEAST_SHARE, seconds[bucket] / total) if (total := sum(seconds.values())) else 1
 
     def _prices(self, bucket: Bucket, compiled: Compiled) -> Iterator[tuple[Kernels, float]]:
         """Each untried challenger, with the seconds that the bucket must have been busy."""
@@ -106,3 +111,10 @@ class Contest:
             self.engine, self._is_chosen = engine, True
             for bucket in self._table.built:
                 bucket.demand.review_at = 0
+
+
+def _seconds_each(bucket: Bucket) -> float:
+    """The first timed requests also load code and fill caches."""
+    if len(kept := bucket.timings.kept) > 2:
+        return sum(split(kept).values())
+    return max(compiled.seconds if (compiled := bucket.compiled) else 0, 1e-6)

@@ -18,10 +18,11 @@ log = logging.getLogger("headrace")
 
 
 def held_by(programs: Iterable[Program]) -> int:
-    """Their bytes on the device, with each arena counted once."""
+    """Their bytes on the device, with each arena and pool counted once."""
     programs = list(programs)
-    arenas = {program.arena for program in programs}
-    return sum(program.nbytes for program in programs) + sum(arena.nbytes for arena in arenas if arena)
+    arenas, pools = {program.arena for program in programs}, {program.pool for program in programs}
+    shared = sum(arena.nbytes for arena in arenas if arena) + sum(pool.size for pool in pools if pool)
+    return shared + sum(program.nbytes for program in programs)
 
 
 class Eviction:

@@ -13,7 +13,7 @@ from headrace.buckets.budget import Budget
 from headrace.buckets.build import Build
 from headrace.buckets.builder import Steps, builder
 from headrace.buckets.challenges import Challenges
-from headrace.buckets.eviction import Eviction
+from headrace.buckets.eviction import Eviction, held_by
 from headrace.buckets.lookout import start_lookout
 from headrace.buckets.padding import has_values
 from headrace.buckets.plan import Plan
@@ -291,7 +291,7 @@ class Scheduler:
                 start_lookout(opaque, self.notice_obstacle, lambda: table.limits.obstacle is None and not self.closed)
             self.builds, self._build_seconds = self.builds + 1, seconds[0]
             table.set_built([*table.built, bucket])
-            log.info("Built %s in %.2f s and %s.", table.describe(key), seconds[0], format_bytes(program.nbytes))
+            log.info("Built %s in %.2f s and %s.", table.describe(key), seconds[0], format_bytes(held_by([program])))
         self._eviction.recount()
         return True
 

@@ -7,11 +7,18 @@ from headrace.device.stream import Stream
 from headrace.drivers.protocol import Handle
 
 
+class GraphPool(Protocol):
+    """Working memory that several graphs use in turn."""
+
+    size: int
+
+
 class Graph(Protocol):
     """A recorded graph, whichever library recorded it."""
 
     handle: Handle
     """The driver's graph. A native batch launches this, and does not call `launch`."""
+    pool: GraphPool | None
 
     def launch(self, stream: Stream) -> None:
         """On any stream of its device. Two launches of one graph must be ordered."""
@@ -25,6 +32,8 @@ class DriverGraph:
 
     A failure can change `stream.handle`, so an engine reads that at each call. The old handle then refuses work.
     """
+
+    pool: GraphPool | None = None
 
     def __init__(self, record: Callable[[], object], stream: Stream) -> None:
         self._device, driver = stream.device, stream.device.driver

@@ -14,6 +14,7 @@ from headrace.check.observer import Work
 from headrace.check.spans import Span
 from headrace.check.watch import watch
 from headrace.device.batch import Batch
+from headrace.device.graph import GraphPool
 from headrace.device.memory import Memory
 from headrace.device.native_batch import open_batch
 from headrace.device.pool import Pools
@@ -33,6 +34,7 @@ class Program(ABC):
     """What every way of running on a lane has: one entry, and an end that waits for the last request."""
 
     arena: Arena | None = None
+    pool: GraphPool | None = None
 
     def __init__(self, lane: Lane, instance: Instance, working_memory: Span) -> None:
         """The span stands for the instance's own memory, for the checker."""
@@ -63,7 +65,7 @@ class Program(ABC):
             on.device.sweep()
 
     def _free(self) -> None:
-        self.arena = None
+        self.arena = self.pool = None
 
 
 class Replay:
@@ -126,7 +128,7 @@ class GraphProgram(Program):
     ) -> None:
         """The inputs lie at the start of the arena, and the outputs at the address `outputs`."""
         super().__init__(lane, instance, working_memory)
-        self.arena, self.launches = arena, [launch]
+        self.arena, self.launches, self.pool = arena, [launch], launch.graph.pool if launch.graph else None
         self.replay = Replay([lane], arena.block.address, [launch], outputs)
         self.mapped: Replay | None = None
         """A second graph, over pinned memory, for requests from host to host."""

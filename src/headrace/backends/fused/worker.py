@@ -75,4 +75,5 @@ def _settings() -> dict[str, Any]:
         "shape_padding": False,  # It would pad a weight on every run.
         "cpp_cache_precompile_headers": False,  # Each worker starts with an empty folder.
     }
-    return {name: value for name, value in settings.items() if hasattr(config, name)}
+    known = {name: value for name, value in settings.items() if hasattr(config, name)}
+    return known | {"triton.descriptive_names": False}  # Triton cuts a long name short, and Inductor then misses it.

@@ -5,6 +5,7 @@ program could not draw a number. A lowered model draws none, and needs only a me
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -21,22 +22,19 @@ class PooledGraph(DriverGraph):
     """One capture, whose working memory is in the pool of all the graphs that were recorded on its stream."""
 
     def __init__(self, record: Callable[[], None], stream: Stream, where: Any) -> None:
-        self._where, self._pool = where, _pools.get(stream) or Pool()
-        before = self._pool.nbytes()
+        pool = _pools.get(stream) or Pool()
+        self._leave_pool = partial(torch._C._cuda_releasePool, where.index, pool.handle)
         try:
-            with allocating_in(self._pool.handle, where):
+            with allocating_in(pool.handle, where):
                 super().__init__(record, stream)
         except BaseException:
             self._leave_pool()
             raise
-        _pools[stream] = self._pool
-        self.nbytes = self._pool.nbytes() - before
-
-    def _leave_pool(self) -> None:
-        torch._C._cuda_releasePool(self._where.index, self._pool.handle)
-        del self._pool
+        self.pool = _pools[stream] = pool
+        pool.measure()
 
     def close(self) -> None:
         super().close()
         self._leave_pool()
+        self.pool = None
         give_back_memory()

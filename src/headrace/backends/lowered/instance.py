@@ -51,7 +51,7 @@ class LoweredInstance:
 
     def __init__(self, forward: Forward, stream: Stream, target: Target) -> None:
         self.stream, self._forward, self._target, self._where = stream, forward, target, target.where
-        self.host_inputs, self._graph_bytes = forward.host_inputs, 0
+        self.host_inputs = forward.host_inputs
         self.obstacle = f"the value of {min(self.host_inputs)!r} is needed on the host" if self.host_inputs else None
 
     def _viewed(self, tensors: Mapping[str, Tensor | Array]) -> dict[str, Any]:
@@ -87,14 +87,13 @@ class LoweredInstance:
         eager, self.stream = self.stream, recording_stream(self.stream)
         try:
             with torch.cuda.device(self._where):
-                graph = PooledGraph(run, self.stream, self._where)
+                return PooledGraph(run, self.stream, self._where)
         finally:
             self.stream = eager
-        self._graph_bytes += graph.nbytes
-        return graph
 
     def graph_bytes(self) -> int:
-        return self._graph_bytes
+        """All of it is in its graphs' pool."""
+        return 0
 
 
 def copy_into(targets: Sequence[Any], results: Sequence[Any]) -> None:

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 
 from headrace.device.calls import model_calls
+from headrace.device.graph import GraphPool
 from headrace.device.stream import Stream
 from headrace.drivers.gpu import GpuGraph
 from headrace.errors import CaptureError, CaptureInterruptedError
@@ -65,11 +66,11 @@ class Pool:
     """
 
     def __init__(self) -> None:
-        self.handle = torch.cuda.graph_pool_handle()
+        self.handle, self.size = torch.cuda.graph_pool_handle(), 0
 
-    def nbytes(self) -> int:
+    def measure(self) -> None:
         segments = torch.cuda.memory_snapshot()
-        return sum(each["total_size"] for each in segments if tuple(each["segment_pool_id"]) == tuple(self.handle))
+        self.size = sum(each["total_size"] for each in segments if tuple(each["segment_pool_id"]) == tuple(self.handle))
 
 
 _pools: WeakValueDictionary[Stream, Pool] = WeakValueDictionary()
@@ -83,10 +84,10 @@ class TorchGraph:
         pool = _pools.pop(stream, None) or Pool()  # a failed capture may leave it unfit for another
         with running_on(where, stream):
             keep_workspaces(where)
-            before = pool.nbytes()
             self._graph = _capture(record, where, pool.handle)
-            self._pool = _pools[stream] = pool
-            self.nbytes = pool.nbytes() - before
+            self.pool: GraphPool | None = pool
+            _pools[stream] = pool
+            pool.measure()
             # `replay` would need the stream made current. All that it adds serves random numbers, and we hold none.
             self.handle = GpuGraph(self._graph.raw_cuda_graph_exec())
 
@@ -96,7 +97,7 @@ class TorchGraph:
     def close(self) -> None:
         with running_on(self._where, self._stream):
             self._graph.reset()
-            del self._pool
+            self.pool = None
             self._graph = None  # on ROCm its destructor waits for the device, so it must not be left for later
             give_back_memory()
 

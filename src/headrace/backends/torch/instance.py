@@ -24,7 +24,7 @@ class TorchInstance:
 
     def __init__(self, model: Model, stream: Stream, compiler: Compiler | None = None, *, serves: bool = False) -> None:
         self.stream, self._model, self._compiler, self._serves = stream, model, compiler, serves
-        self.host_inputs, self._graph_bytes = frozenset[str](), 0
+        self.host_inputs = frozenset[str]()
         self.obstacle: str | None = None
         self._audition: Rehearsal | None = None
         self._compiled: Forward | None = None
@@ -79,11 +79,10 @@ class TorchInstance:
             return DriverGraph(run, self.stream)
         eager, self.stream = self.stream, recording_stream(self.stream)
         try:
-            graph = TorchGraph(run, self.stream, where)
+            return TorchGraph(run, self.stream, where)
         finally:
             self.stream = eager
-        self._graph_bytes += graph.nbytes
-        return graph
 
     def graph_bytes(self) -> int:
-        return self._graph_bytes
+        """All of it is in its graphs' pool."""
+        return 0
