@@ -1,5 +1,7 @@
 """Runs a model both lowered and on plain ONNX Runtime's CPU kernels, and compares."""
 
+from collections import Counter
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -41,6 +43,32 @@ def traced_results(lowered, feed, where="cpu"):
     return [to_array(result) for result in traced(*inputs, *(each.clone() for each in lowered.constants))]
 
 
+class Calls(torch.utils._python_dispatch.TorchDispatchMode):
+    """Counts PyTorch's operators by name, and the calls among them that are given a tensor of the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.uploads = Counter(), 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        self.counts[function._schema.name.removeprefix("aten::")] += 1
+        leaves = torch.utils._pytree.tree_leaves(arguments)
+        self.uploads += any(isinstance(each, torch.Tensor) and each.is_cpu for each in leaves)
+        return function(*arguments, **keywords or {})
+
+
+def assert_capturable(model, feed, expected, style=USUAL):
+    """On the meta device, which takes a GPU's paths and holds no values, so that reading one would raise."""
+    lowered = lower(model, "meta", style)
+    lowered(inputs := placed(lowered, feed, "meta"))
+    first = lowered.constants
+    with Calls() as calls:
+        actual = lowered(inputs)
+    assert [x.shape for x in actual] == [x.shape for x in expected]
+    assert (calls.uploads, lowered.obstacle) == (0, None)
+    assert list(map(id, lowered.constants)) == list(map(id, first))
+
+
 def tolerance_for(proto, where):
     """A GPU makes products in TF32."""
     has_products = any(word in node.op_type for node in proto.graph.node for word in _PRODUCTS)
@@ -58,6 +86,12 @@ def assert_close(actual, expected, tolerance=0):
         got, wanted = got.astype(np.float64), wanted.astype(np.float64)
         scale = np.abs(wanted[np.abs(wanted) < 1e30]).max(initial=1)
         np.testing.assert_allclose(got, wanted, limit, limit * scale, err_msg=f"output {index}")
+
+
+def assert_as_engine(proto, feed, expected, where):
+    """In both styles."""
+    for style in (USUAL, OTHER):
+        assert_close(results(lower(proto, where, style), feed, where), expected, tolerance_for(proto, where))
 
 
 def one_node(op, inputs, outputs=1, opset=21, fed=(0,), **attributes):

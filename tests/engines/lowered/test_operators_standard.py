@@ -5,13 +5,24 @@ import onnx_ir as ir
 import pytest
 
 from headrace.backends.lowered.supported import missing
-from tests.engines.lowered.reference import DEVICES, OTHER, assert_close, lower, results, tolerance_for, traced_results
+from tests.engines.lowered.reference import (
+    DEVICES,
+    OTHER,
+    assert_capturable,
+    assert_close,
+    lower,
+    results,
+    tolerance_for,
+    traced_results,
+)
 from tests.engines.node_cases import Plain, collect
 
 
 def check(proto, model, feed, expected, where, traces):
     lowered, tolerance = lower(model, where), tolerance_for(proto, where)
     assert_close(results(lowered, feed, where), expected, tolerance)
+    if lowered.obstacle is None and where == "cpu":
+        assert_capturable(model, feed, expected)
     if traces and lowered.obstacle is None:
         results(lowered := lower(model, where, OTHER), feed, where)
         actual = traced_results(lowered, feed, where)

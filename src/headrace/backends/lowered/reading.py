@@ -13,7 +13,7 @@ from headrace.backends.lowered.recognise import recognise
 from headrace.backends.lowered.run import Run, Value
 from headrace.backends.lowered.steps import ABSENT, UNUSED, Block, Node, Step
 from headrace.backends.lowered.style import Style
-from headrace.backends.lowered.supported import name_of, opset_of
+from headrace.backends.lowered.supported import has_unsigned, name_of, opset_of
 from headrace.backends.lowered.weights import Weight, Weights, key_of
 from headrace.models.onnx.load import DTYPES
 from headrace.models.onnx.specialise import LARGEST_READ
@@ -24,6 +24,7 @@ class Reader:
 
     def __init__(self, model: ir.Model, weights: Weights, style: Style) -> None:
         self._weights, self._style, self._opset = weights, style, opset_of(model)
+        self._has_unsigned = has_unsigned(model)
         self.wanted = wanted_on_host(model.graph)
         self.known: list[Value] = [None, None]
         self._slots: dict[ir.Value | None, int] = {None: ABSENT}
@@ -63,7 +64,7 @@ class Reader:
         outputs = _trimmed([self._define(value) if value.name else UNUSED for value in source.outputs], UNUSED)
         captured = [slot for each in attributes.values() if isinstance(each, Block) for slot in each.captured]
         stays = not TABLE[op].grows or any(value in self.wanted for value in source.outputs)
-        node = Node(op, inputs, outputs or [UNUSED], attributes, source.name or "", captured, stays)
+        node = Node(op, inputs, outputs or [UNUSED], attributes, source.name or "", captured, stays, self._has_unsigned)
         return None if self._fold(node) else node
 
     def _attribute(self, attribute: ir.Attr) -> Any:

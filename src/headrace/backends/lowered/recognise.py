@@ -71,6 +71,7 @@ class _Net:
 
 def _become(node: Node, op: str, *inputs: int, **attributes: Any) -> None:
     node.op, node.inputs, node.attributes = op, list(inputs), attributes
+    node.may_be_unsigned &= op == "MatMul"  # The other replacements are only for floats.
 
 
 def _orders(node: Node | None, op: str) -> Iterator[tuple[int, int]]:
@@ -194,13 +195,46 @@ _BIASES = {
 
 def _attention(net: _Net, node: Node) -> None:
     """softmax(masks(scale * q @ k)) @ v. Each mask is added, or chooses between the scores and a number."""
-    if node.op != "MatMul" or not (softmax := net.only(node.inputs[0], "Softmax")):
+    if node.op != "MatMul":
         return
-    if found := _scores(net, softmax.inputs[0]):
-        product, scale, masks = found
-        kinds, operands = tuple(kind for kind, _ in masks), [slot for _, slots in masks for slot in slots]
-        attributes = {"scale": scale, "kinds": kinds, "transposed": product.attributes.get("transB", 0)}
-        _become(node, "headrace.Attend", *product.inputs, node.inputs[1], *operands, **attributes, **softmax.attributes)
+    guarded, kept = _guarded_softmax(net, node.inputs[0])
+    softmax = guarded or net.only(node.inputs[0], "Softmax")
+    if not softmax or not (found := _scores(net, softmax.inputs[0])):
+        return
+    product, scale, masks = found
+    hidden = [slots[0] for kind, slots in masks[-1:] if kind == "keep" and net.number(slots[1]) == -math.inf]
+    if guarded and kept not in (ABSENT, *hidden):
+        return
+    (q, q_scale), (keys, keys_scale) = (_unscaled(net, slot) for slot in product.inputs)
+    _become(
+        *(node, "headrace.Attend", q, keys, node.inputs[1]),
+        *(slot for _, slots in masks for slot in slots),
+        scale=scale * q_scale * keys_scale,
+        kinds=tuple(kind for kind, _ in masks),
+        transposed=product.attributes.get("transB", 0),
+        drops_nan=guarded is not None,
+        **softmax.attributes,
+    )
+
+
+def _guarded_softmax(net: _Net, slot: int) -> tuple[Node | None, int]:
+    """PyTorch exports attention with 0 in place of the softmax's NaN, and a bucket then zeroes the padding of that.
+
+    Gives the softmax and that last condition, which changes nothing if the scores already had -inf by it.
+    """
+    node, kept = net.only(slot, "Where"), ABSENT
+    if node and net.number(node.inputs[2]) == 0:
+        node, kept = net.only(node.inputs[1], "Where"), node.inputs[0]
+    if node and net.number(node.inputs[1]) == 0 and (is_nan := net.only(node.inputs[0], "IsNaN")):
+        softmax = net.makers.get(node.inputs[2])
+        if softmax and softmax.op == "Softmax" and is_nan.inputs == softmax.outputs and net.uses[node.inputs[2]] == 2:
+            return softmax, kept
+    return None, ABSENT
+
+
+def _unscaled(net: _Net, slot: int) -> tuple[int, float]:
+    factors = ((x, net.number(number)) for x, number in _orders(net.only(slot, "Mul"), "Mul"))
+    return next(((x, factor) for x, factor in factors if 0 < factor < math.inf), (slot, 1.0))
 
 
 def _scores(net: _Net, slot: int) -> tuple[Node, float, list[tuple[str, list[int]]]] | None:

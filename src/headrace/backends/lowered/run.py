@@ -20,7 +20,6 @@ class Run:
 
     def __init__(self, device: torch.device, style: Style, weights: Weights | None = None) -> None:
         self.device, self.style, self._weights = device, style, weights
-        self.is_cpu: bool = device.type == "cpu"
         self.slots: list[Value] = []
         self.held: dict[Hashable, Weight] = {}
         """The constants that this run or earlier ones asked for."""
@@ -30,6 +29,10 @@ class Run:
         self.checks: list[torch.Tensor] | None = None
         """A list while the run is traced, when no value may be looked at."""
         self.reads = 0
+
+    @property
+    def is_cpu(self) -> bool:
+        return bool(self.device.type == "cpu")
 
     def tensor(self, value: Value) -> torch.Tensor:
         """The value on the device."""

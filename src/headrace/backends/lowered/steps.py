@@ -13,6 +13,7 @@ from headrace.backends.lowered.operators import TABLE
 from headrace.backends.lowered.operators.on_host import ON_HOST
 from headrace.backends.lowered.run import Run, Value
 from headrace.backends.lowered.style import Style
+from headrace.backends.lowered.unsigned import CASTS, widening
 from headrace.backends.lowered.weights import to_array
 from headrace.errors import EngineError
 
@@ -34,6 +35,8 @@ class Node:
     """The values of outer graphs that its subgraphs use."""
     stays_on_host: bool = True
     """Whether it is worked out on the host when all its inputs are there."""
+    may_be_unsigned: bool = False
+    """Whether the model has uint16 or uint32 values anywhere."""
 
 
 class Step:
@@ -49,7 +52,11 @@ class Step:
         self._function: Callable[..., Value] = partial(operator.function, **attributes)
         self._quick = partial(ON_HOST[node.op], **attributes) if node.op in ON_HOST else None
         self._stays_on_host = node.stays_on_host and not operator.passes_on and bool(node.inputs)
-        placed = [] if operator.passes_on else [i for i in range(len(node.inputs)) if i not in operator.anywhere]
+        placed = [] if operator.passes_on else list(range(len(node.inputs)))
+        if node.may_be_unsigned and placed and node.op.rpartition(".")[2] not in CASTS:
+            self._function = partial(widening, node.op, self._function)
+        else:
+            placed = [index for index in placed if index not in operator.anywhere]
         self._on_host = [index for index in placed if index in operator.host]
         self._on_device = [index for index in placed if index not in operator.host]
 

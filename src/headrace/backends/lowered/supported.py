@@ -39,8 +39,8 @@ NEWEST_OPSET = 28
 _OLDEST_OPSET = 7
 _SINCE = {"Resize": 11, "Scan": 9, "BatchNormalization": 9, "Dropout": 10}
 """The operators that meant something else in later opsets than the oldest."""
-_TYPES = {kind for kind, dtype in DTYPES.items() if dtype.kind != "u" or dtype.itemsize == 1}
-"""PyTorch has next to no kernels for the wider unsigned integers."""
+_TYPES = DTYPES.keys() - {ir.DataType.UINT64}
+"""PyTorch has no arithmetic for uint64, and no wider type to do it in."""
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _ACTIVATIONS = {"", "Relu", "Sigmoid", "Tanh", "LeakyRelu", "HardSigmoid", "HardSwish", "Clip", "Elu", "Selu"}
 _ACTIVATIONS |= {"Softplus", "Softsign", "ThresholdedRelu"}
@@ -57,6 +57,12 @@ def opset_of(model: ir.Model) -> int:
 def missing(model: ir.Model) -> str | None:
     """A phrase for the first thing in the model that cannot be lowered."""
     return next(_lacks(model), None)
+
+
+def has_unsigned(model: ir.Model) -> bool:
+    """Whether it has unsigned integers that are wider than a byte."""
+    kinds = {kind for node in model.graph.all_nodes() for kind in _types_in(node)}
+    return not {ir.DataType.UINT16, ir.DataType.UINT32}.isdisjoint([*kinds, *(v.dtype for v in model.graph.inputs)])
 
 
 def _lacks(model: ir.Model) -> Iterator[str]:

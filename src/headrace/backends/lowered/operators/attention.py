@@ -105,6 +105,7 @@ def attend(
     scale: float,
     kinds: Sequence[str],
     transposed: int,
+    drops_nan: bool,
     opset: int,
     axis: int | None = None,
 ) -> Tensor:
@@ -116,6 +117,6 @@ def attend(
     keys = keys.mT if transposed and keys.ndim > 1 else keys
     is_over_keys = keys.ndim == 4 and (axis in (-1, 3) or (axis is None and opset >= 13))
     if is_over_keys and (result := in_one_kernel(run, q, keys.mT, v, scale, masks)) is not None:
-        return result
-    scores = scores_of(run, q, keys, scale, masks)
-    return products.matmul(over_axis(torch.softmax, run, scores, opset=opset, axis=axis), v)
+        return result.nan_to_num(0, math.inf, -math.inf) if drops_nan else result
+    shares = over_axis(torch.softmax, run, scores_of(run, q, keys, scale, masks), opset=opset, axis=axis)
+    return products.matmul(shares.nan_to_num(0) if drops_nan else shares, v)

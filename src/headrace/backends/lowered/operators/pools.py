@@ -19,7 +19,7 @@ def _last(count: int) -> list[int]:
 
 def _is_usual(x: Tensor, at: Windows) -> bool:
     """Whether PyTorch can pad as the windows need."""
-    fits = all(2 * before <= size for before, size in zip(at.before, at.kernel, strict=True))
+    fits = all(0 <= 2 * before <= size for before, size in zip(at.before, at.kernel, strict=True))
     return fits and at.before == at.after and x.is_floating_point() and len(at.kernel) <= 3
 
 
@@ -42,7 +42,8 @@ def max_pool(
     storage_order: int = 0,
     strides: Sequence[int] = (),
 ) -> Value:
-    at, rank = windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode), len(kernel_shape)
+    at = windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, may_cut=True)
+    rank = len(kernel_shape)
     if (empty := _empty(x, at)) is not None:
         return empty, empty.long()
     if outputs == 1 and x.is_floating_point() and rank <= 3:
@@ -71,7 +72,8 @@ def average_pool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    at, rank = windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode), len(kernel_shape)
+    at = windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, may_cut=True)
+    rank = len(kernel_shape)
     if (empty := _empty(x, at)) is not None:
         return empty
     if _is_usual(x, at) and max(at.dilations) == 1 and rank <= 2:
@@ -97,7 +99,7 @@ def norm_pool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    at = windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    at = windows(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, may_cut=True)
     return at.of(widened(x).abs().pow(p), 0).sum(_last(len(kernel_shape))).pow(1 / p).to(x.dtype)
 
 

@@ -34,14 +34,14 @@ def quantise(
     x = x.float() / _spread(scale.float(), x, axis, block_size)
     if zero is None:
         return _rounded(x, 0, TORCH_TYPES.get(output_dtype, torch.uint8))
-    return _rounded(x, _spread(zero, x, axis, block_size), zero.dtype)
+    return _rounded(x, _spread(zero.float(), x, axis, block_size), zero.dtype)
 
 
 @lowers("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantise(
     run: Run, x: Tensor, scale: Tensor, zero: Value = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
-    centred = x.float() if zero is None else x.float() - _spread(zero, x, axis, block_size)
+    centred = x.float() if zero is None else x.float() - _spread(zero.float(), x, axis, block_size)
     return (centred * _spread(widened(scale), x, axis, block_size)).to(TORCH_TYPES.get(output_dtype, scale.dtype))
 
 

@@ -15,6 +15,8 @@ from headrace.backends.lowered.run import Run, require
 from headrace.shapes.specs import Array
 
 _F = np.float32
+_TIE = 1e-6
+"""How near to halfway between two elements counts as halfway."""
 
 
 class _Axis(NamedTuple):
@@ -54,8 +56,8 @@ def _coordinates(axis: _Axis) -> Any:
 @lru_cache(1024)
 def _nearest(axis: _Axis, rounding: str) -> Any:
     x = _coordinates(axis).astype(np.float64)
-    ways = {"floor": np.floor(x), "ceil": np.ceil(x), "round_prefer_ceil": np.floor(x + 0.5)}
-    return ways.get(rounding, np.ceil(x - 0.5)).astype(np.int64).clip(0, axis.old - 1)
+    ways = {"floor": np.floor(x), "ceil": np.ceil(x), "round_prefer_ceil": np.floor(x + 0.5 + _TIE)}
+    return ways.get(rounding, np.ceil(x - 0.5 - _TIE)).astype(np.int64).clip(0, axis.old - 1)
 
 
 @lru_cache(1024)

@@ -40,7 +40,9 @@ def windows(
     pads: Sequence[int],
     auto_pad: str,
     ceil_mode: int = 0,
+    may_cut: bool = False,
 ) -> Windows:
+    """With `may_cut`, automatic padding is negative where the strides skip data, as in ONNX Runtime's pools."""
     rank = len(kernel)
     require(len(sizes) == rank, "the input and the kernel differ in rank")
     strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
@@ -49,8 +51,9 @@ def windows(
     for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
         span, before, after = (kernel[axis] - 1) * dilations[axis] + 1, pads[axis], pads[rank + axis]
         if auto_pad.startswith("SAME"):
-            total = max((-(-size // stride) - 1) * stride + span - size, 0)
-            before = (total + (auto_pad == "SAME_LOWER")) // 2
+            total = (-(-size // stride) - 1) * stride + span - size
+            total = total if may_cut else max(total, 0)
+            before = int((total + (auto_pad == "SAME_LOWER")) / 2)
             after = total - before
         count = (size + before + after - span + (stride - 1) * ceil_mode) // stride + 1
         if ceil_mode and (count - 1) * stride >= size + before:
