@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
 
@@ -25,6 +26,16 @@ _PRODUCTS = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RN
 def lower(model, where="cpu", style=USUAL):
     model = model if isinstance(model, ir.Model) else ir.from_proto(model)
     return Lowered(model, Weights(torch.device(where), lambda weight: None), style)
+
+
+def optimised(proto, folder):
+    """With the engine's fused operators."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(folder / "model.onnx")
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    ort.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return ir.load(options.optimized_model_filepath)
 
 
 def placed(lowered, feed, where):

@@ -6,7 +6,6 @@ import warnings
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 import pytest
 
 from benchmarks import workloads
@@ -18,6 +17,7 @@ from tests.engines.lowered.reference import (
     assert_capturable,
     assert_close,
     lower,
+    optimised,
     results,
     torch,
     traced_results,
@@ -34,14 +34,10 @@ def check(where, tmp_path):
         """`bucket` has the shapes of the inputs that are padded. Returns the optimised model, lowered."""
         tolerance = max(tolerance, 0 if where == "cpu" else 2e-2)
         expected = open_session(proto).run(None, feed)
-        options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-        options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "model.onnx"), 4
-        ort.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
-        published, optimised = ir.from_proto(proto), ir.load(options.optimized_model_filepath)
-        for model, style in ((published, OTHER), (optimised, USUAL)):
+        published, fused = ir.from_proto(proto), optimised(proto, tmp_path)
+        for model, style in ((published, OTHER), (fused, USUAL)):
             assert_close(results(lowered := lower(model, where, style), feed, where), expected, tolerance)
-        for model, style in ((published, USUAL), (optimised, OTHER)) if bucket else ():
+        for model, style in ((published, USUAL), (fused, OTHER)) if bucket else ():
             check_bucket(model, style, feed, shapes_of(feed) | bucket, expected, where, tolerance)
         return lowered
 

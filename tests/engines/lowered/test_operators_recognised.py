@@ -14,6 +14,7 @@ REAL = np.arange(5) < 3
 WEIGHTS = {"zero": F(0), "half": F(0.5), "one": F(1), "two": F(2), "root": F(2**0.5), "tiny": F(1e-3), "far": F(-9)}
 WEIGHTS |= {"hidden": F(-np.inf), "w": SQUARE, "u": SQUARE.T, "b": BIAS, "c": -BIAS, "filters": floats(8, 2, 3, 3)}
 WEIGHTS |= {"spread": BIAS**2, "causal": np.tri(5, dtype=bool), "last": [-1], "second": [1], "rows": REAL[:, None]}
+WEIGHTS |= {"three": F(3), "cubic": F(0.044715), "steep": F((2 / np.pi) ** 0.5)}
 FEED = {"x": X, "k": floats(2, 2, 8, 5, seed=1), "v": floats(2, 2, 5, 8, seed=2), "real": REAL}
 FEED["mask"] = np.finfo(F).min * F([[0, 1, 0, 0, 0], [1] * 5]).reshape(2, 1, 1, 5)
 INPUTS = "float[2, 2, 5, 8] x, float[2, 2, 8, 5] k, float[2, 2, 5, 8] v, bool[5] real, float[2, 1, 1, 5] mask"
@@ -31,6 +32,11 @@ CASES = {  # Each has its nodes, and how often it calls some operators.
     "gelu": (ERF + "g = Mul(x, f) y = Mul(g, half)", {"gelu": 1, "mul": 0}),
     "gelu with the half first": (ERF + "g = Mul(half, x) y = Mul(f, g)", {"gelu": 1, "mul": 0}),
     "gelu of another value": (ERF + "g = Mul(v, f) y = Mul(g, half)", {"gelu": 0}),
+    "gelu by tanh": (
+        "p = Pow(x, three) m = Mul(p, cubic) a = Add(x, m) s = Mul(a, steep) t = Tanh(s) f = Add(t, one) "
+        "g = Mul(x, half) y = Mul(g, f)",
+        {"gelu": 1, "mul": 0},
+    ),
     "silu": ("s = Sigmoid(x) y = Mul(s, x)", {"silu": 1, "mul": 0}),
     "layer norm": (NORM.format("last", "last"), {"native_layer_norm": 1, "mul": 0, "addcmul": 0}),
     "layer norm of channels": (NORM.format("second", "second"), {"native_layer_norm": 1, "addcmul": 1}),
@@ -50,9 +56,12 @@ CASES = {  # Each has its nodes, and how often it calls some operators.
 }
 
 
-def check(nodes, feed, counts, where):
-    proto = onnx.load_model_from_string(model(f"({INPUTS}) => (float[a, b, c, d] y) {{ {nodes} }}", **WEIGHTS))
-    expected = open_session(proto).run(None, feed)
+def parsed(nodes):
+    return onnx.load_model_from_string(model(f"({INPUTS}) => (float[a, b, c, d] y) {{ {nodes} }}", **WEIGHTS))
+
+
+def check(nodes, feed, counts, where, same_as=None):
+    proto, expected = parsed(nodes), open_session(parsed(same_as or nodes)).run(None, feed)
     assert np.isfinite(expected[0]).all()
     assert_as_engine(proto, feed, expected, where)
     assert_capturable(proto, feed, expected)
@@ -68,6 +77,32 @@ def check(nodes, feed, counts, where):
 def test_groups(name, where):
     nodes, counts = CASES[name]
     check(nodes, FEED, counts, where)
+
+
+MS = "com.microsoft."
+INNER = MS + "BiasSoftmax<axis = 3, is_inner_broadcast = 1>"
+HIDDEN = SCORES + "h = Where(real, t, hidden) "
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize(
+    ("nodes", "same_as", "fused"),
+    [
+        (HIDDEN + f"p = {INNER}(h, mask) y = MatMul(p, v)", HIDDEN + "a = Add(h, mask)" + ENDING, 1),
+        (SCORES + f"y = {INNER}(t, mask)", SCORES + "a = Add(t, mask) y = Softmax(a)", 0),
+        (f"y = {MS}BiasSoftmax<axis = 3, is_inner_broadcast = 0>(x, b)", "a = Add(x, b) y = Softmax(a)", 0),
+        (f"y = {MS}GemmFastGelu(x, w, b)", f"p = MatMul(x, w) y = {MS}FastGelu(p, b)", 0),
+        (f"y = {MS}BiasDropout(x, b, v, half)", "y = Sum(x, b, v)", 0),
+        (f"y = {MS}BiasAdd(x, b, v)", "y = Sum(x, b, v)", 0),
+        (
+            f"y = {MS}BiasSplitGelu(x, b)",
+            f"a = Add(x, b) p, q = Split<axis = 3, num_outputs = 2>(a) g = {MS}Gelu(q) y = Mul(p, g)",
+            0,
+        ),
+    ],
+)
+def test_operators_that_the_engine_has_only_for_gpus(nodes, same_as, fused, where):
+    check(nodes, FEED, {FUSED: fused}, where, same_as)
 
 
 @pytest.mark.parametrize("where", DEVICES)

@@ -7,6 +7,7 @@ changes the last node of its group, and the others go when nothing uses them.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,9 @@ from headrace.backends.lowered.style import Style
 from headrace.backends.lowered.weights import Weights
 
 _FUSED_MATMUL = "com.microsoft.FusedMatMul"
+_HALF_ROUNDING = 2e-4
+"""How far float16 moves the constants of Gelu."""
+_SOFTMAXES = ("Softmax", "com.microsoft.BiasSoftmax")
 
 
 def recognise(nodes: list[Node], outputs: list[int], known: list[Value], weights: Weights, style: Style) -> list[Node]:
@@ -83,21 +87,37 @@ def _orders(node: Node | None, op: str) -> Iterator[tuple[int, int]]:
 
 def _beside(net: _Net, node: Node | None, op: str, number: float) -> int:
     """The input that is added to this number or multiplied by it."""
-    return next((x for x, c in _orders(node, op) if math.isclose(net.number(c), number, rel_tol=2e-4)), ABSENT)
+    found = (x for x, c in _orders(node, op) if math.isclose(net.number(c), number, rel_tol=_HALF_ROUNDING))
+    return next(found, ABSENT)
 
 
 def _gelu(net: _Net, node: Node) -> None:
-    """x * 0.5 * (1 + erf(x / sqrt(2))), with the three factors in any order."""
+    """x * 0.5 * (1 + curve(x)), with the three factors in any order."""
     for inner, third in _orders(node, "Mul"):
         for first, second in _orders(net.only(inner, "Mul"), "Mul"):
             for x, half, rest in ((first, second, third), (first, third, second), (third, first, second)):
-                erf = net.only(_beside(net, net.only(rest, "Add"), "Add", 1), "Erf")
-                scaled = erf and net.only(erf.inputs[0], "Div", "Mul")
-                if scaled is None or net.number(half) != 0.5:
+                curve = net.only(_beside(net, net.only(rest, "Add"), "Add", 1), "Erf", "Tanh")
+                if curve is None or net.number(half) != 0.5:
                     continue
-                divides = scaled.op == "Div" and math.isclose(net.number(scaled.inputs[1]), 2**0.5, rel_tol=2e-4)
-                if x == (scaled.inputs[0] if divides else _beside(net, scaled, "Mul", 0.5**0.5)):
-                    return _become(node, "Gelu", x)
+                argument = net.only(curve.inputs[0], "Div", "Mul")
+                if argument and (_is_for_erf if curve.op == "Erf" else _is_for_tanh)(net, argument, x):
+                    return _become(node, "Gelu", x, approximate="none" if curve.op == "Erf" else "tanh")
+
+
+def _is_for_erf(net: _Net, node: Node, x: int) -> bool:
+    """x / sqrt(2)."""
+    if node.op == "Div":
+        return node.inputs[0] == x and math.isclose(net.number(node.inputs[1]), 2**0.5, rel_tol=_HALF_ROUNDING)
+    return _beside(net, node, "Mul", 0.5**0.5) == x
+
+
+def _is_for_tanh(net: _Net, node: Node, x: int) -> bool:
+    """sqrt(2 / pi) * (x + 0.044715 * x ** 3)."""
+    for linear, cubic in _orders(net.only(_beside(net, node, "Mul", (2 / math.pi) ** 0.5), "Add"), "Add"):
+        cube = net.only(_beside(net, net.only(cubic, "Mul"), "Mul", 0.044715), "Pow")
+        if cube and linear == x == cube.inputs[0] and net.number(cube.inputs[1]) == 3:
+            return True
+    return False
 
 
 def _silu(net: _Net, node: Node) -> None:
@@ -198,11 +218,15 @@ def _attention(net: _Net, node: Node) -> None:
     if node.op != "MatMul":
         return
     guarded, kept = _guarded_softmax(net, node.inputs[0])
-    softmax = guarded or net.only(node.inputs[0], "Softmax")
+    softmax = guarded or net.only(node.inputs[0], *_SOFTMAXES)
     if not softmax or not (found := _scores(net, softmax.inputs[0])):
         return
     product, scale, masks = found
-    hidden = [slots[0] for kind, slots in masks[-1:] if kind == "keep" and net.number(slots[1]) == -math.inf]
+    settings = softmax.attributes
+    if softmax.op != "Softmax":  # It stands for an Add and a softmax over its axis and all after it.
+        masks, settings = [*masks, ("add", softmax.inputs[1:])], {"axis": settings.get("axis", 1), "opset": 11}
+    choices = [(kind, slots) for kind, slots in masks if kind != "add"]
+    hidden = [slots[0] for kind, slots in choices[-1:] if kind == "keep" and net.number(slots[1]) == -math.inf]
     if guarded and kept not in (ABSENT, *hidden):
         return
     (q, q_scale), (keys, keys_scale) = (_unscaled(net, slot) for slot in product.inputs)
@@ -213,7 +237,7 @@ def _attention(net: _Net, node: Node) -> None:
         kinds=tuple(kind for kind, _ in masks),
         transposed=product.attributes.get("transB", 0),
         drops_nan=guarded is not None,
-        **softmax.attributes,
+        **settings,
     )
 
 
@@ -224,10 +248,10 @@ def _guarded_softmax(net: _Net, slot: int) -> tuple[Node | None, int]:
     """
     node, kept = net.only(slot, "Where"), ABSENT
     if node and net.number(node.inputs[2]) == 0:
-        node, kept = net.only(node.inputs[1], "Where"), node.inputs[0]
+        kept, node = node.inputs[0], net.only(node.inputs[1], "Where")
     if node and net.number(node.inputs[1]) == 0 and (is_nan := net.only(node.inputs[0], "IsNaN")):
         softmax = net.makers.get(node.inputs[2])
-        if softmax and softmax.op == "Softmax" and is_nan.inputs == softmax.outputs and net.uses[node.inputs[2]] == 2:
+        if softmax and softmax.op in _SOFTMAXES and is_nan.inputs == softmax.outputs and net.uses[node.inputs[2]] == 2:
             return softmax, kept
     return None, ABSENT
 
@@ -275,7 +299,7 @@ def _merge_products(net: _Net) -> list[Node]:
             widths = tuple(net.shape(node.inputs[1])[1] for node in group)
             shapes = {1: (rows, sum(widths)), 2: (sum(widths),)}
             joined = [net.derive("joined", _join, [n.inputs[i] for n in group], shapes[i]) for i in range(1, count)]
-            product = Node("MatMul", [x, *joined], [net.new()], name=group[0].name)
+            product = replace(group[0], inputs=[x, *joined], outputs=[net.new()])
             split = Node("Split", product.outputs, [node.outputs[0] for node in group], {"axis": -1, "split": widths})
             replaced |= {node: [] for node in group} | {group[0]: [product, split]}
     return [new for node in net.nodes for new in replaced.get(node, [node])]

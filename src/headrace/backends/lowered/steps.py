@@ -44,7 +44,7 @@ class Step:
 
     def __init__(self, node: Node, opset: int) -> None:
         operator = TABLE[node.op]
-        given = node.attributes | {"opset": opset, "outputs": len(node.outputs)}
+        given = {"opset": opset, "outputs": len(node.outputs)} | node.attributes
         attributes = {name: value for name, value in given.items() if name in operator.parameters}
         self.label = node.op + (f" {node.name!r}" if node.name else "")
         self.inputs, self.outputs = node.inputs, node.outputs

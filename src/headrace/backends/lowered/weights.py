@@ -116,7 +116,8 @@ def _derived(function: Callable[..., torch.Tensor], sources: Sequence[Weight | N
     result = function(*(tensor for tensor, _ in peeked))
     for tensor, is_lent in peeked:
         if tensor is not None and tensor.untyped_storage().data_ptr() == result.untyped_storage().data_ptr():
-            if is_lent and result.data_ptr() == tensor.data_ptr():
+            # Compiled code expects the same strides and alignment, whether a weight was lent or not.
+            if is_lent and result.numel() == tensor.numel() and 0 not in result.stride():
                 return result.detach(), True  # a trace tells its constants apart by their objects
-            return result.clone(), False  # compiled code expects aligned memory
+            return result.clone(), False
     return result, False
