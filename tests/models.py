@@ -65,7 +65,7 @@ def counted(session, action):
     """How much each of the session's counts grew."""
     before = session.stats()
     action()
-    return {name: count - before[name] for name, count in session.stats().items()}
+    return {name: count - before[name] for name, count in session.stats().items() if not name.endswith("_us")}
 
 
 def filled(number, rows=2):

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any, Protocol, TypeVar
 
 from headrace.device.stream import Event
+from headrace.runtime.route import Route
 
 Results = dict[str, Any]
 T = TypeVar("T")
@@ -34,6 +35,8 @@ class Pending(ABC):
     """If it has one already. It is then counted as in flight too."""
     place: Place | None = None
     """If it waits for those ahead of it. It joins their line as it is queued, so that they reach a worker first."""
+    route: Route | None = Route.REPLAY
+    """For its latency. None where a merger decides that later."""
 
     @abstractmethod
     def finish(self) -> Results:
@@ -42,6 +45,8 @@ class Pending(ABC):
 
 class OnThread(Pending):
     """A request that occupies the thread that finishes it."""
+
+    route = None
 
     def __init__(self, work: Callable[[], Results], nbytes: int = 0, place: Place | None = None) -> None:
         self._work, self.nbytes, self.place = work, nbytes, place

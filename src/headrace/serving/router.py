@@ -118,7 +118,9 @@ class Router:
             if self.needs_plain(converted):
                 self.requests += 1
                 self.counts[Route.PLAIN] += 1
-                return self.plain.start(converted, want, caller_stream, blocks)
+                pending = self.plain.start(converted, want, caller_stream, blocks)
+                pending.route = Route.PLAIN
+                return pending
             values = [converted[name] for name in self._names]
             on_device = [index for index, value in enumerate(values) if isinstance(value, Tensor)]
         if caller_stream is not None and any(index in on_device for index in self.table.guards.seen):
@@ -155,7 +157,9 @@ class Router:
             if mask.hides_a_whole_row(request.values):
                 plan = self.table.exact(plan)
         if (route := plan.routes[request.is_host_to_host]) is not _REPLAY or plan.split:
-            return self._run_without_graph(plan, route, request)
+            slower = self._run_without_graph(plan, route, request)
+            slower.route = route
+            return slower
         compiled = plan.compiled
         assert compiled is not None and plan.placement is not None
         if (pending := self._on_lane(plan.bucket, compiled, plan.placement, request)) is None:

@@ -140,7 +140,9 @@ class Spread:
         if pending.future is not None:  # the base's method calls back on the thread that completes the future
             concurrent.futures.Future.add_done_callback(pending.future, partial(replica.note_end, work))
         elif (end := pending.done) is None:
-            return OnThread(partial(replica.finish, pending, work), pending.nbytes)
+            counted: Pending = OnThread(partial(replica.finish, pending, work), pending.nbytes)
+            counted.route = pending.route
+            return counted
         else:
             replica.ends.append(end)
             replica.work.discard(work)

@@ -14,6 +14,7 @@ from headrace.runtime.request import Want, choose_outputs
 from headrace.runtime.route import COUNTS
 from headrace.serving.dispatcher import WINDOW, Dispatcher
 from headrace.serving.futures import MOST_IN_FLIGHT
+from headrace.serving.latency import KEYS, Latencies
 from headrace.serving.merge.limits import Limits, Merge, check_merge, check_queue
 from headrace.serving.merge.merger import Merger
 from headrace.serving.router import Router
@@ -126,7 +127,8 @@ class Session(Runner[Want]):
         super().__init__(self.devices[0], dispatcher, *ends)
         if spreads:
             self._stream = spreads[0].adopt
-        self._start = spreads[0].start if spreads else starts[0]
+        self._latencies = Latencies(spreads[0].start if spreads else starts[0])
+        self._start = self._latencies.start
 
     def _choose(self, outputs: Outputs, to: str) -> Want:
         return choose_outputs([spec.name for spec in self.outputs], outputs, to)
@@ -149,7 +151,7 @@ class Session(Runner[Want]):
         return "\n".join(accounts)
 
     def stats(self) -> dict[str, int]:
-        """The sums over its devices, but the most `lanes` of any."""
+        """The sums over its devices, but the most `lanes` of any, and each route's latency quantiles."""
         totals = total([_stats(router) for router in self._routers])
         launchers = [merger.launcher for merger in self._mergers]
         return totals | {
@@ -157,13 +159,14 @@ class Session(Runner[Want]):
             "merged": sum(launcher.merged for launcher in launchers),
             "merged_launches": sum(launcher.launches for launcher in launchers),
             "refused": self._dispatcher.refused,
+            **self._latencies.quantiles(),
         }
 
 
 def total(each: Sequence[dict[str, int]]) -> dict[str, int]:
     totals = Counter[str]()
     for stats in each:
-        totals.update(stats)
+        totals.update({key: count for key, count in stats.items() if key not in KEYS})
     return {**totals, "lanes": max((stats["lanes"] for stats in each), default=0)}
 
 
