@@ -153,6 +153,8 @@ class Traits:
     rivals: Rivals | None = None
     explain: Callable[[], str | None] = lambda: None
     """A sentence on the choice of kernels, if there is something to say."""
+    flatten: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
+    """Names each tensor of a feed that holds dicts or lists of them."""
 
     @cached_property
     def output_names(self) -> tuple[str, ...]:

@@ -34,6 +34,7 @@ class Intake:
 
     def __init__(self, traits: Traits, device: Device, most_bytes: int, limit: str) -> None:
         self._device, self._most_bytes, self._limit = device, most_bytes, limit
+        self._flatten = traits.flatten
         self.specs = {spec.name: spec for spec in traits.inputs}
         self.required = [spec for spec in traits.inputs if spec.required]
         self.names = tuple(spec.name for spec in self.required)
@@ -41,6 +42,8 @@ class Intake:
 
     def convert(self, feed: Mapping[str, Any], stream: Stream | None) -> tuple[dict[str, Any], list[Stream]]:
         """Tensors on our device and contiguous arrays, and the producers' streams that must wait for our reads."""
+        if self._flatten is not None and isinstance(feed, Mapping):
+            feed = self._flatten(feed)
         check_names(feed, self.specs, self.names)
         values, producers = {}, []
         for name, value in feed.items():

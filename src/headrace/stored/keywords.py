@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from headrace.backends.harmless import HARMLESS_OPTIONS
 from headrace.errors import InputError
 from headrace.stored import documents
@@ -65,5 +63,5 @@ def describe(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
 
     described = documents.plain(chosen(keywords), other)
     if isinstance(example := keywords.get("example"), Mapping):
-        described["example"] = {str(name): list(np.shape(value)) for name, value in example.items()}
+        described["example"] = {str(name): list(getattr(value, "shape", ())) for name, value in example.items()}
     return described, not unreadable

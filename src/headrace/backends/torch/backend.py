@@ -71,6 +71,7 @@ class TorchBackend:
             compiles=compiles and opened.obstacle is None,
             kind="a PyTorch model",
             opaque=opened,
+            flatten=source.flatten,
         )
         if compiles and opened.obstacle is not None:
             log.warning("No bucket is compiled, since this model runs eagerly: %s.", opened.obstacle)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from headrace.errors import InputError, ModelError
+from headrace.models.torch.nesting import Nesting
 from headrace.models.torch.tensors import DTYPES, TORCH_DTYPES, Named, to_array
 from headrace.shapes.specs import Array, format_names
 
@@ -17,15 +19,15 @@ Call = Callable[[Any, Named], Any]
 """Calls the model, or a copy of it, with inputs by name."""
 
 
-def read_example(example: object) -> dict[str, Array]:
+def read_example(example: object) -> tuple[dict[str, Array], Nesting]:
     if not isinstance(example, Mapping) or not example or not all(isinstance(name, str) for name in example):
         given = "none was given" if example is None else f"this {type(example).__name__} is not one"
         raise InputError(
             f"a PyTorch model needs an example, a dict of arrays by input name, and {given}; "
             "pass example={'x': array}"
         )
-    arrays = {}
-    for name, value in example.items():
+    arrays, nesting = {}, Nesting(example)
+    for name, value in (nesting.leaves or example).items():
         if isinstance(value, torch.Tensor) and value.dtype in DTYPES:
             arrays[name] = to_array(value.detach())
         elif isinstance(value, np.ndarray | np.generic) and (dtype := value.dtype.newbyteorder("=")) in TORCH_DTYPES:
@@ -35,11 +37,21 @@ def read_example(example: object) -> dict[str, Array]:
                 f"example[{name!r}] is of type {getattr(value, 'dtype', type(value).__name__)}; give an array or a "
                 "tensor of real numbers, and bind any other argument with functools.partial"
             )
-    return arrays
+    return arrays, nesting
 
 
-def calling(model: Any, names: Sequence[str]) -> Call:
-    """By keyword. Inputs go in order only where that cannot mix them up: there is one, or the model names none."""
+def calling(model: Any, nesting: Nesting) -> Call:
+    call = _passing(model, nesting.names)
+    if nesting.is_flat:
+        return call
+    return lambda module, inputs: nesting.without_strings(call(module, nesting.nest(inputs)))
+
+
+def _passing(model: Any, names: Sequence[str]) -> Call:
+    """By keyword. Inputs go in order only where that cannot mix them up: there is one, or the model names none.
+
+    A model with one parameter, after which no input is named, gets them all in a dict or a list.
+    """
     try:
         signature = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
     except ValueError:  # a built-in function
@@ -55,6 +67,9 @@ def calling(model: Any, names: Sequence[str]) -> Call:
         parameters = signature.parameters.values()
         named = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         required = sum(p.default is p.empty for p in parameters if p.name in named)
+        if first and required == 1 and first.name in named and set(names).isdisjoint(named):  # noqa: SIM102
+            if (packed := _packing(first, len(names))) is not None:
+                return packed
         if not named or (len(names) == 1 and required <= 1 and names[0] not in named):
             return _in_order
         raise InputError(
@@ -62,6 +77,17 @@ def calling(model: Any, names: Sequence[str]) -> Call:
             "name each input after its parameter"
         ) from None
     return _by_keyword
+
+
+def _packing(parameter: inspect.Parameter, count: int) -> Call | None:
+    """By its annotation, which may be text. With none, several inputs make a dict."""
+    kind = "" if parameter.annotation is parameter.empty else inspect.formatannotation(parameter.annotation)
+    outermost = re.sub(r"\[.*", "", kind).lower()
+    if re.search("dict|mapping|batchencoding", outermost) or (not kind and count > 1):
+        return lambda model, inputs: model(dict(inputs))
+    if re.search("list|sequence|tuple", outermost):
+        return lambda model, inputs: model(list(inputs.values()))
+    return None
 
 
 def _by_keyword(model: Any, inputs: Named) -> Any:

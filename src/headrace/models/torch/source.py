@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from headrace.errors import InputError, ModelError
+from headrace.models.torch.nesting import Nesting
 from headrace.models.torch.package import Package
 from headrace.models.torch.signature import Call, calling, read_example
 from headrace.models.torch.tensors import DTYPES
@@ -27,6 +29,8 @@ class Source:
     example: dict[str, Array]
     inputs: tuple[Spec, ...]
     axes: tuple[Axis, ...]
+    flatten: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
+    """For a feed with dicts or lists of tensors."""
 
 
 def read(model: Any, example: object, where: Any) -> Source:
@@ -34,10 +38,12 @@ def read(model: Any, example: object, where: Any) -> Source:
         return _exported(model, example)
     if isinstance(model, str | os.PathLike):
         Package.check(model)
-        arrays = read_example(example)
+        arrays, nesting = read_example(example)
         model = Package(model, where, list(arrays))
+        call = calling(model, Nesting(arrays))  # it knows its own containers
     elif callable(model) and not isinstance(model, type):
-        arrays = read_example(example)
+        arrays, nesting = read_example(example)
+        call = calling(getattr(model, "_orig_mod", model), nesting)
     else:
         raise ModelError(
             f"PyTorch cannot run a {type(model).__name__}; pass a module, a function, an ExportedProgram, "
@@ -45,7 +51,7 @@ def read(model: Any, example: object, where: Any) -> Source:
         )
     inputs = tuple(Spec(name, array.dtype, (None,) * array.ndim) for name, array in arrays.items())
     axes = tuple(Axis(((name, at),), (), _UNREAD) for name, array in arrays.items() for at in range(array.ndim))
-    return Source(model, calling(getattr(model, "_orig_mod", model), list(arrays)), arrays, inputs, axes)
+    return Source(model, call, arrays, inputs, axes, None if nesting.is_flat else nesting.flatten)
 
 
 def _exported(program: Any, example: object) -> Source:
@@ -61,7 +67,7 @@ def _exported(program: Any, example: object) -> Source:
         args, kwargs = program.example_inputs
         leaves = pytree.tree_leaves((args, {key: kwargs[key] for key in keywords}))
         example = {name: leaves[index] for index, name in names.items()}
-    arrays = read_example(example)
+    arrays, _ = read_example(example)
     if set(arrays) != set(fakes):
         raise InputError(f"example names {format_names(list(arrays))}; the inputs are {format_names(list(fakes))}")
     inputs = tuple(Spec(name, DTYPES[fake.dtype], tuple(map(_dim, fake.shape))) for name, fake in fakes.items())
