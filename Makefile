@@ -13,8 +13,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 OLDEST_ENGINE := $(shell sed -n 's/^cpu = .*onnxruntime>=\([0-9.]*\).*/\1/p' pyproject.toml)
 ENGINE_TESTS := tests/test_engine_version.py tests/engines/test_ort_*.py tests/session/test_shapes.py \
-	tests/session/test_inputs.py tests/dropin/test_inference_session.py tests/dropin/test_install.py
-EXPORTER := optimum-onnx==0.1.0 optimum==2.3.1 transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
+	tests/session/test_inputs.py tests/session/test_masked_buckets.py \
+	tests/dropin/test_inference_session.py tests/dropin/test_install.py
+EXPORTER := optimum-onnx==0.1.0 optimum==2.3.1 transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 \
+	sentence-transformers==5.7.0
 
 .PHONY: run test test-oldest check gpu
 
@@ -25,7 +27,7 @@ endif
 	$(BIN)/python -m benchmarks latency --only ranker
 
 # GPU tests that run side by side would disturb each other's memory counts.
-test: $(VENV)/has-torch $(VENV)/has-hip
+test: $(VENV)/has-torch $(VENV)/has-hip $(VENV)/exporter/ready
 	$(BIN)/python -m pytest $(if $(filter cpu,$(EXTRA)),-n auto --maxprocesses 4 --dist worksteal)
 
 # The second engine is in a folder of its own, which comes first on the path.
@@ -38,7 +40,7 @@ check: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-gpu: $(VENV)/has-torch build/distilgpt2/model.onnx
+gpu: $(VENV)/has-torch $(VENV)/exporter/ready build/distilgpt2/model.onnx
 	@$(BIN)/python -c "import headrace; headrace.Device('cuda')"
 	$(BIN)/python -m pytest -m gpu
 	mkdir -p build
@@ -52,7 +54,7 @@ $(READY): pyproject.toml setup.py $(wildcard src/headrace/device/*.[ch])
 	$(PYTHON) -m venv $(if $(filter-out $@,$(wildcard $(VENV)/ready-*)),--clear) $(VENV)
 	$(PIP) uv
 	$(INSTALL) "pip>=25" --editable ".[$(EXTRA),dev]"
-	$(INSTALL) --no-deps rapidocr fastembed silero-vad
+	$(INSTALL) --no-deps rapidocr fastembed silero-vad piper-tts sentence-transformers
 	touch $@
 
 # silero-vad imports PyTorch. Its CPU build is enough, and far smaller: pip takes that where it is offered one.
@@ -64,9 +66,13 @@ $(VENV)/onnxruntime-%/ready: $(READY)
 	$(INSTALL) --no-deps --target $(@D) "onnxruntime==$*.*"
 	touch $@
 
-# For the traffic benchmark. The exporter needs an older Transformers than the tests, so it has a folder of its own.
-build/distilgpt2/model.onnx: | $(VENV)/has-torch
-	$(INSTALL) --no-deps --target $(VENV)/exporter $(EXPORTER)
+# optimum needs an older Transformers than the other tests, so it has a folder of its own, which comes first on the path.
+$(VENV)/exporter/ready: $(READY)
+	$(INSTALL) --no-deps --target $(@D) $(EXPORTER)
+	touch $@
+
+# For the traffic benchmark.
+build/distilgpt2/model.onnx: | $(VENV)/has-torch $(VENV)/exporter/ready
 	PYTHONPATH=$(VENV)/exporter $(BIN)/python -m optimum.commands.optimum_cli export onnx \
 		--model distilbert/distilgpt2 --task text-generation-with-past $(@D)
 

@@ -128,7 +128,7 @@ def test_an_old_engine(headrace, monkeypatch):
     monkeypatch.setattr(probe, "version", lambda: "1.9.0")
     code, out, _ = headrace("doctor", "--device", "cpu")
     assert code == 1
-    assert "1.9.0 is older than 1.30" in out
+    assert "1.9.0 is older than 1.22" in out
 
 
 @pytest.mark.parametrize(("version", "status"), [("1.32.7", "ok"), ("1.33.0", "note"), ("2.0.0", "note")])

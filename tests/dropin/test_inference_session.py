@@ -114,13 +114,16 @@ def test_a_failure_inside_the_model_is_the_engines_own(pair):
 
 
 @pytest.mark.parametrize("arguments", [(b"junk",), ("missing.onnx",), (7,), (GEMM, None, [CPU], [{}, {}])])
-def test_a_bad_constructor_call_raises_the_same_type(arguments):
-    def kind(session_class):
-        with pytest.raises(Exception) as caught:
-            session_class(*arguments, enable_fallback=False)
-        return caught.type
+def test_a_bad_constructor_call_raises_the_same_type(arguments, target):
+    def kind(session_class, **keywords):
+        try:
+            return session_class(*arguments, enable_fallback=False, **keywords).get_providers()
+        except Exception as error:
+            return type(error)
 
-    assert kind(hr.InferenceSession) is kind(ort.InferenceSession)
+    expected = kind(ort.InferenceSession)
+    assert kind(hr.InferenceSession) == kind(hr.InferenceSession, headrace=target) == expected
+    assert isinstance(expected, type) or ort.__version__.startswith("1.22")  # which always falls back
 
 
 def test_when_only_headrace_fails_the_request_is_answered_and_it_steps_aside(device, caplog):
@@ -234,6 +237,8 @@ def test_weights_that_the_program_supplies_are_used(pair, how, tmp_path):
         options.add_initializer("w", value)
     elif how == "external":
         options.add_external_initializers(["w"], [value])
+    elif not hasattr(options, "add_external_initializers_from_files_in_memory"):
+        pytest.skip("this release cannot be given a file of weights")
     else:
         options.add_external_initializers_from_files_in_memory(["weights"], [weight], [weight.nbytes])
     ours, theirs = pair(source, options)

@@ -18,7 +18,7 @@ from headrace.drivers.cuda import CudaDriver
 from headrace.shapes.layout import Layout
 from tests.models import GEMM, model
 from tests.mutation.trial import expect
-from tests.mutation.unseen import ONES, read
+from tests.mutation.unseen import ONES, ones_after, read
 
 
 def shared_weights_arrive_before_an_instance_runs(device, monkeypatch):
@@ -109,3 +109,9 @@ def a_cuda_graphs_table_is_copied_before_its_engine_frees_it(device):
     cuda._pinned = {}
     CudaDriver._adopt_tables(cuda, "graph", [], stream.handle)
     driver.free_pinned(table)
+
+
+def a_program_asks_cuda_to_wait_for_every_stream(device):
+    tensor = ones_after(stream := device.stream())
+    CudaDriver.wait_for_device(SimpleNamespace(_call=lambda name: stream.synchronize()))
+    expect(read(tensor) == 1)

@@ -20,7 +20,7 @@ LINE = model(
     }""",
     k=floats(3, 2, 3),
 )
-BRANCH = """y = If<then_branch = a () => (float[n] p) { p = Neg(x) }, else_branch = b () => (float[n] q) { q = Exp(x) }>(c)"""  # noqa: E501
+BRANCH = """[branch] y = If<then_branch = a () => (float[n] p) { p = Neg(x) }, else_branch = b () => (float[n] q) { q = Exp(x) }>(c)"""  # noqa: E501
 
 
 def line(width):

@@ -158,7 +158,7 @@ def test_any_sequence_of_shapes_and_masks_gives_the_plain_result():
             """(float[20] x) => (float[20] y) <float zero = {0}> {
                 total = ReduceSum<keepdims = 0>(x)
                 c = Greater(total, zero)
-                y = If<then_branch = a () => (float[20] p) { p = Neg(x) },
+                [branch] y = If<then_branch = a () => (float[20] p) { p = Neg(x) },
                        else_branch = b () => (float[20] q) { q = Exp(x) }>(c)
             }""",
             [{"x": np.full(20, value, np.float32)} for value in (1, -1)],

@@ -25,13 +25,12 @@ from headrace.tune.timing import take_turns
 NVIDIA_DRIVER, AMD_DRIVER = Path("/dev/nvidiactl"), Path("/dev/kfd")
 _EXTRAS = {"cuda": "cuda", "hip": "rocm"}
 _GPU_FIXES = {
-    "cuda": "for a GPU, install NVIDIA's driver 580 or later and Headrace's `cuda` extra",
+    "cuda": "for a GPU, install NVIDIA's driver 580 or later and Headrace's `cuda` extra, or 525 and `cuda12`",
     "hip": "for an AMD GPU, install ROCm 6 or later and Headrace's `rocm` extra",
 }
 _REPORT = "send us the output of `headrace doctor --json`"
 _ENGINE_PACKAGES = {f"onnxruntime{flavour}" for flavour in ("", "-gpu", "-rocm", "-migraphx", "-openvino", "-training")}
 _GPU_PACKAGES = r"rocm-bindings-hip|cuda-bindings|nvidia-(cuda-runtime|cuda-nvrtc|cublas|cudnn|cufft|curand)(-cu\d+)?"
-_OLDEST_ENGINE = (1, 30)
 _NEWEST_ENGINE_RUN_ON_A_GPU = (1, 32)
 _COPY_BYTES = 64 << 20
 _TF32_SLACK = 100
@@ -60,7 +59,7 @@ def doctor(device: flags.DeviceName = "auto", as_json: flags.Json = False) -> in
       headrace doctor --device cuda:1 --json
       headrace doctor --device hip --json
     """
-    kind = device if device == "auto" else parse_name(device)[0]
+    kind, index = (device, 0) if device == "auto" else parse_name(device)
     with working("Checking the installation"):
         packages = {name.lower().replace("_", "-"): d.version for d in metadata.distributions() if (name := d.name)}
         vendor, gpus = _find_gpus(kind, "rocm-bindings-hip" in packages)
@@ -77,7 +76,9 @@ def doctor(device: flags.DeviceName = "auto", as_json: flags.Json = False) -> in
             "onnxruntime": _attempt(partial(_engine, engines, reinstall), reinstall),
         }
         if findings["onnxruntime"].facts:
-            findings["providers"] = _attempt(partial(_providers, has_gpu and vendor == "cuda", reinstall), reinstall)
+            findings["providers"] = _attempt(
+                partial(_providers, has_gpu and vendor == "cuda", index, reinstall), reinstall
+            )
     target = device if has_gpu or kind == "cpu" else "cpu"
     if has_gpu and vendor == "hip":
         with working("Testing the driver"):
@@ -166,12 +167,12 @@ def _migraphx() -> Finding:
 def _engine(packages: list[str], fix: str) -> Finding:
     if len(packages) > 1:
         return Finding("problem", f"{' and '.join(packages)} are installed at once, and overwrite each other", fix)
-    from headrace.backends.ort import probe
+    from headrace.backends.ort import probe, releases
 
     version = probe.version()
     release = tuple(map(int, version.split(".")[:2]))
-    if release < _OLDEST_ENGINE:
-        return Finding("problem", "{} is older than {}.{}".format(version, *_OLDEST_ENGINE), fix)
+    if release < releases.OLDEST:
+        return Finding("problem", "{} is older than {}.{}".format(version, *releases.OLDEST), fix)
     detail, facts = " ".join([*packages, version]), {"version": version, "packages": packages}
     if release > _NEWEST_ENGINE_RUN_ON_A_GPU:
         newest = "{}.{}".format(*_NEWEST_ENGINE_RUN_ON_A_GPU)
@@ -180,12 +181,17 @@ def _engine(packages: list[str], fix: str) -> Finding:
     return Finding("ok", detail, facts=facts)
 
 
-def _providers(has_gpu: bool, fix: str) -> Finding:
-    from headrace.backends.ort import probe
+def _providers(has_gpu: bool, index: int, fix: str) -> Finding:
+    from headrace.backends.ort import probe, settings
 
     names = probe.providers()
     if has_gpu and "CUDAExecutionProvider" not in names:
         return Finding("problem", f"there is a GPU, but only {', '.join(names)}", fix, {"available": names})
+    if has_gpu:
+        try:
+            settings.require_supported_gpu(index)
+        except HeadraceError as error:
+            return Finding("problem", str(error), fix.replace("`cuda`", "`cuda12`"), {"available": names})
     return Finding("ok", ", ".join(names), facts={"available": names})
 
 

@@ -24,7 +24,9 @@ def count_devices() -> int:
     if status == runtime.cudaError_t.cudaErrorInitializationError:
         raise DeviceError("CUDA cannot start, as in a process forked after its use; start workers with 'spawn'")
     if status:
-        raise DeviceError(f"no usable NVIDIA GPU ({status.name}); CUDA 13 needs driver 580 or later")
+        raise DeviceError(
+            f"no usable NVIDIA GPU ({status.name}); CUDA 13 needs driver 580 or later, and the `cuda12` extra 525"
+        )
     return int(count)
 
 
@@ -73,6 +75,10 @@ class CudaDriver(GpuDriver):
 
     def native_error(self, function: int, status: int) -> DeviceError:
         return self._failure(CUDA[function], self._driver_api.CUresult(status))
+
+    def wait_for_device(self) -> None:
+        """No part of the protocol: it serves a program that asks the drop-in for this very wait."""
+        self._call("DeviceSynchronize")
 
     def allocate_pinned(self, size: int) -> int:
         address = super().allocate_pinned(size)

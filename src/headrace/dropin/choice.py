@@ -97,7 +97,7 @@ def named_providers(providers: Any, provider_options: Any) -> Providers | None:
 def replacement(named: Providers, options: Any, device: Device | None) -> Providers | None:
     """The providers to use instead of the client's, if any."""
     if device is None:
-        has_chosen = named or (isinstance(options, ort.SessionOptions) and options.has_providers())
+        has_chosen = named or getattr(options, "has_providers", bool)()
         if has_chosen or CUDA not in ort.get_available_providers() or "cuda:0" not in devices():
             return None
         load_cuda()

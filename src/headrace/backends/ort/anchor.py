@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 
+from headrace.backends.ort.releases import from_dlpack
 from headrace.errors import HeadraceError
 
 NAME = "headrace.anchor"
@@ -36,7 +36,7 @@ def create_anchored(create: Callable[[], Any], options: Any, wait: Callable[[], 
     """`create` makes a session with `options`, from a model that has the anchor."""
     array = np.zeros(1, np.float32)
     weakref.finalize(array, _quietly, wait).atexit = False
-    value = ort.OrtValue.from_dlpack(array)
+    value = from_dlpack(array)
     options.add_initializer(NAME, value)
     session = create()
     session._model_bytes = None  # its copy of the file serves only a fallback that we turn off

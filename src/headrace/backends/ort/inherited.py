@@ -22,6 +22,10 @@ class Inherited:
     """The client's own object. A started session's copy has forgotten the external weights that it held."""
     tensorrt: Mapping[str, str] | None = None
     """That provider's options, if it comes before CUDA's."""
+    on_model: Callable[[onnx.ModelProto], object] = lambda model: None
+    """Is shown the model as it was read, which saves the drop-in reading it too."""
+    on_session: Callable[[str | bytes, Any], object] = lambda model, session: None
+    """Is shown each session, with the path or the bytes that it was made from."""
 
     def session_options(self) -> Any:
         options = self.copy_options()
@@ -30,6 +34,7 @@ class Inherited:
         return options
 
     def check(self, model: onnx.ModelProto) -> None:
+        self.on_model(model)
         if (name := self._supplied_weight(model)) is not None:
             raise InputError(f"the program supplies the weight {name!r}, and may change it")
         if self.tensorrt is not None and not is_on(self.tensorrt.get("trt_engine_cache_enable")):  # noqa: SIM102
@@ -50,7 +55,9 @@ class Inherited:
             for name in {tensor.name for tensor in weights}:
                 options.add_initializer(name, value)
                 options.add_external_initializers([name], [value])
-            for name in locations(weights):
+            for name in (
+                locations(weights) if hasattr(options, "add_external_initializers_from_files_in_memory") else ()
+            ):
                 options.add_external_initializers_from_files_in_memory([name], [array], [array.nbytes])
         except Exception:  # its exceptions share no base class
             return name

@@ -3,12 +3,13 @@
 import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
-from headrace.backends.ort import anchor
+from headrace.backends.ort import anchor, releases
 from headrace.backends.ort.settings import CPU
 from headrace.device.graph import DriverGraph, Graph
 from headrace.device.host import host_array
@@ -22,13 +23,15 @@ from headrace.shapes.specs import Array
 _RUNS_BETWEEN_WAITS = 64
 """Only a run that waits frees the pinned tables that earlier runs uploaded."""
 _OUT_OF_MEMORY = ("Failed to allocate memory", "out of memory", "is smaller than requested bytes", "_ALLOC_FAILED")
+_NO_CODE_FOR_GPU = ". This GPU is too old or too new for this build of ONNX Runtime; `headrace doctor` names both"
 
 
 def translate(error: Exception) -> HeadraceError:
     if isinstance(error, HeadraceError):
         return error
     kind = OutOfMemoryError if any(words in str(error) for words in _OUT_OF_MEMORY) else EngineError
-    translated = kind(f"ONNX Runtime failed: {error}")
+    hint = _NO_CODE_FOR_GPU if "no kernel image is available" in str(error) else ""
+    translated = kind(f"ONNX Runtime failed: {error}{hint}")
     translated.__cause__ = error
     return translated
 
@@ -49,7 +52,9 @@ def run_on_host(
     asked = [names.get(name, name) for name in outputs] if names else outputs
     try:
         if not bfloat16:
-            return session.run(asked, feed)  # type: ignore[no-any-return]
+            results: list[Any] = session.run(asked, feed)
+            # 1.22 answers an output that is also an input with the caller's own memory.
+            return results if feed.keys().isdisjoint(outputs) else deepcopy(results)
         if bfloat16.isdisjoint(outputs):
             return list(session.run(asked, {n: _ort_value(v) if n in bfloat16 else v for n, v in feed.items()}))
         wrapped = {name: v if isinstance(v, ort.OrtValue) else _ort_value(v) for name, v in feed.items()}
@@ -89,13 +94,19 @@ class OrtInstance:
         """Ask where the engine wants its outputs, and those inputs that some node uses."""
         if not self.stream.device.driver.is_host:
             session = self.session
-            self.host_inputs = frozenset(_on_host(session.get_inputs(), session.get_input_memory_infos()) & used)
-            outputs = _on_host(session.get_outputs(), session.get_output_memory_infos()) - {anchor.NAME}
+            if hasattr(session, "get_input_memory_infos"):
+                inputs = _on_host(session.get_inputs(), session.get_input_memory_infos())
+                outputs = _on_host(session.get_outputs(), session.get_output_memory_infos()) - {anchor.NAME}
+            else:  # the copy of an output from the host then makes the capture fail
+                inputs, outputs = releases.host_inputs(session, used, *self._where), set()
+            self.host_inputs = frozenset(inputs & used)
             if names := self.host_inputs | outputs:
                 self.obstacle = f"the engine handles {min(names)!r} on the CPU"
 
     def cpu_operator(self) -> str | None:
         """Names one that the GPU lacks. The session must have recorded where it put each."""
+        if not hasattr(self.session, "get_provider_graph_assignment_info"):  # a failed capture then shows it
+            return None
         parts = [part for part in self.session.get_provider_graph_assignment_info() if part.ep_name == CPU]
         nodes = [node for part in parts for node in part.get_nodes() if node.op_type not in COPIES]
         return f"the engine runs {nodes[0].op_type} on the CPU" if nodes else None

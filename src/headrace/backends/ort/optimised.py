@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass
 
+from headrace.backends.ort.releases import from_dlpack, lend_file
 from headrace.device.device import copy
 from headrace.device.pool import Pools
 from headrace.device.tensor import Tensor
@@ -91,7 +91,7 @@ class Optimised:
             tensor = Tensor(device, memory, place.shape, place.dtype, place.offset)
             copy(tensor, weight.numpy()).synchronize()
             self._tensors[weight.offset] = tensor
-            self._on_device[weight.offset] = ort.OrtValue.from_dlpack(tensor)
+            self._on_device[weight.offset] = from_dlpack(tensor)
         device.own.pinned.trim()
 
     def on_device(self, weight: ir.TensorProtocol) -> Tensor | None:
@@ -100,8 +100,7 @@ class Optimised:
     def lend_weights(self, model: ir.Model, options: Any) -> None:
         """Give them to the session that `options` will make of `model`, which is this graph or a rewriting of it."""
         if weights := _weights(model):
-            options.add_external_initializers_from_files_in_memory([_WEIGHTS], [self._file], [self._file.size])
-            options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+            lend_file(options, _WEIGHTS, self._file, {name: (w.numpy(), int(w.dtype)) for name, w in weights.items()})
         for name, weight in weights.items():
             if weight.offset in self._on_device:
                 options.add_initializer(name, self._on_device[weight.offset])

@@ -7,13 +7,16 @@ from typing import Any
 import onnxruntime as ort
 
 from headrace.backends.ort.inherited import Inherited
+from headrace.backends.ort.releases import cuda_major
 from headrace.device.stream import Stream, no_capture
+from headrace.drivers.versions import describe_gpu
 from headrace.errors import DeviceError, InputError
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 MIGRAPHX = "MIGraphXExecutionProvider"
 _OURS = {"device_id", "user_compute_stream", "has_user_compute_stream", "enable_cuda_graph", "optimized_model_filepath"}
 _OURS |= {"gpu_external_alloc", "gpu_external_free", "gpu_external_empty_cache", "do_copy_in_default_stream"}
+_OLDEST_GPU_OF_CUDA_13 = (7, 5)
 _FATAL_ONLY = 4  # its errors reach the caller as exceptions
 
 
@@ -29,9 +32,25 @@ def load_cuda() -> None:
 
 def require_cuda(session: Any) -> None:
     if CUDA not in session.get_providers():
+        major = cuda_major() or 13
         raise DeviceError(
-            "ONNX Runtime could not load its CUDA provider, which needs cuBLAS, cuRAND and cuFFT of CUDA 13 and "
-            "cuDNN 9; install Headrace with its `cuda` extra, or pass device='cpu'"
+            "ONNX Runtime could not load its CUDA provider, which needs cuBLAS, cuRAND and cuFFT of CUDA "
+            f"{major} and cuDNN 9; install Headrace with its `{'cuda12' if major == 12 else 'cuda'}` extra, or pass "
+            "device='cpu'"
+        )
+
+
+def require_supported_gpu(index: int) -> None:
+    """A build without code for the GPU loads all the same, and then fails in its first kernel."""
+    if (major := cuda_major()) is None or major < 13:
+        return
+    name, capability = describe_gpu(index)
+    if capability < _OLDEST_GPU_OF_CUDA_13:
+        raise DeviceError(
+            "cuda:{} ({}, compute capability {}.{}) is too old for onnxruntime {}, whose CUDA 13 needs {}.{}; "
+            "install Headrace with its `cuda12` extra, or pass device='cpu'".format(
+                index, name, *capability, ort.__version__, *_OLDEST_GPU_OF_CUDA_13
+            )
         )
 
 
@@ -93,8 +112,9 @@ class Settings:
         """A session that works on `stream`, or on the CPU if there is none."""
         session_class = ort.capi.onnxruntime_inference_collection.InferenceSession
         if stream is None or stream.device.driver.is_host:
-            return session_class(model, options, [CPU], enable_fallback=False)
+            return self._opened(model, session_class(model, options, [CPU], enable_fallback=False))
         load_cuda()
+        require_supported_gpu(stream.device.driver.index)
         place = {"user_compute_stream": str(stream.handle)}
         if index := stream.device.driver.index:  # naming even the default makes it warn about plugins
             place["device_id"] = str(index)
@@ -106,4 +126,10 @@ class Settings:
         require_cuda(session)
         if self.tensorrt is not None and TENSORRT not in session.get_providers():
             raise DeviceError("ONNX Runtime could not load its TensorRT provider on a stream of ours")
+        return self._opened(model, session)
+
+    def _opened(self, model: str | bytes, session: Any) -> Any:
+        session._enable_fallback = False  # 1.22 ignores the keyword
+        if self.inherited is not None:
+            self.inherited.on_session(model, session)
         return session

@@ -1,5 +1,6 @@
 """A .pt2 package from AOTInductor. PyTorch's Python loaders unpickle parts of an archive, so they are not used."""
 
+import json
 import os
 import threading
 import zipfile
@@ -13,6 +14,13 @@ from headrace.errors import InputError, ModelError
 from headrace.shapes.specs import format_names
 
 _COMPILE = "compile it with torch._inductor.aoti_compile_and_package"
+
+
+def _device_type(path: Any) -> str:
+    """From the archive itself, since PyTorch 2.9 has no call that reads it."""
+    with zipfile.ZipFile(path) as archive:
+        names = [n for n in archive.namelist() if "/data/aotinductor/model/" in f"/{n}" and n.endswith("metadata.json")]
+        return str(json.loads(archive.read(names[0]))["AOTI_DEVICE_KEY"])
 
 
 class Package:
@@ -46,13 +54,13 @@ class Package:
         # Without this, an input of another size is read out of bounds.
         os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
         try:
-            made_for = loader.load_metadata_from_package(os.fsdecode(path), "model")["AOTI_DEVICE_KEY"]
+            made_for = _device_type(path)
             if made_for != where.type:
                 raise ModelError(f"{label} was compiled for {made_for}, not {where.type}; {_COMPILE} on this device")
             # Its threaded mode waits on events of its own, which a capture forbids.
             self._loader = loader(os.fsdecode(path), "model", True, 1, -1 if where.index is None else where.index)
             takes, self._gives = map(pytree.treespec_loads, self._loader.get_call_spec())
-        except (RuntimeError, LookupError) as error:
+        except (RuntimeError, LookupError, json.JSONDecodeError) as error:
             raise ModelError(f"PyTorch cannot load {label}: {error}") from error
         keywords = pytree.tree_unflatten(range(takes.num_leaves), takes)[1]
         places = {index: key for key, index in keywords.items() if isinstance(index, int)}
