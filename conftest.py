@@ -15,6 +15,7 @@ LONG = (
     "tests/hip/test_standin.py",
     "tests/engines/torch/test_compiled.py",
     "tests/engines/test_onnx_standard.py",
+    "tests/engines/lowered/test_fused.py",
     "tests/stateful/",
     "tests/test_packaging.py",
 )

@@ -39,6 +39,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument(
         "--seconds", type=float, default=Machine.traffic_seconds, help="of real traffic in a row (default: %(default)s)"
     )
+    parser.add_argument("--cache", type=Path, metavar="FOLDER", help="keeps the fused rows' code for the next run")
     args = parser.parse_args(arguments)
 
     if not 0 < args.seconds < float("inf"):
@@ -50,7 +51,7 @@ def main(arguments: list[str] | None = None) -> int:
         if not any(part in row.name for _, row in rows):
             parser.error(f"no row has {part!r} in its name; the rows are: {'; '.join(row.name for _, row in rows)}")
 
-    machine = replace(detect(args.device), traffic_seconds=args.seconds)
+    machine = replace(detect(args.device), traffic_seconds=args.seconds, fused_cache=args.cache)
     report = Report(machine, args.json)
     for suite, row in rows:
         if not args.only or any(part in row.name for part in args.only):

@@ -5,6 +5,7 @@ import platform
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 
 import onnxruntime
 
@@ -17,6 +18,7 @@ class Machine:
     description: str
     torch: bool  # whether PyTorch can use the GPU
     traffic_seconds: float = 30  # how long it is given for each row of real traffic
+    fused_cache: Path | None = None  # where the fused rows keep their compiled code from one run to the next
 
     @property
     def gpu(self) -> bool:

@@ -1,10 +1,11 @@
 """Each suite is a list of rows. A row imports PyTorch and the CUDA bindings only once it knows they are there."""
 
-from benchmarks.suites import buckets, copies, cost, dropin, latency, pytorch, throughput, traffic, tune
+from benchmarks.suites import buckets, copies, cost, dropin, fused, latency, pytorch, throughput, traffic, tune
 
 SUITES = {
     "traffic": traffic.ROWS,
     "latency": latency.ROWS,
+    "fused": fused.ROWS,
     "torch": pytorch.ROWS,
     "throughput": throughput.ROWS + copies.ROWS,
     "cost": cost.ROWS + buckets.ROWS,

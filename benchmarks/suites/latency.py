@@ -51,7 +51,7 @@ class OnOnnxRuntime:
         return Floor(stack.enter_context(Stream()), self._workload.model, self._example, self._results)
 
     def session(self) -> hr.Session:
-        return hr.Session(self._workload.model, device=self._machine.device)
+        return hr.Session(self._workload.model, device=self._machine.device, engine="onnxruntime")
 
     def variants(self) -> dict[str, Callable[[], hr.Session]]:
         """Other settings, which are shown but not judged."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class Traffic:
     over_best_peer: float = 1 / 1.1
     cold_over_gpu: float | None = None
     most_gib: int = 8
+    most_of_ort: int = 0  # times its memory, if that allows more
     convolves: bool = False
     magnifies: int = 1  # how much a steep last layer or a recurrence magnifies rounding
     compare: Callable[[str, Outputs, Outputs, float], bool | None] = compare
@@ -44,7 +46,7 @@ def _load_libraries(device: str) -> None:
         ort_run(workload.model, device)(workload.feed(*size))
 
 
-def _measure(traffic: Traffic, machine: Machine, result: Result) -> None:
+def measure(traffic: Traffic, machine: Machine, result: Result, **keywords: Any) -> None:
     model, episode, device = traffic.model(), traffic.episode(), hr.Device(machine.device)
 
     def used() -> int:
@@ -55,7 +57,7 @@ def _measure(traffic: Traffic, machine: Machine, result: Result) -> None:
     device.trim()  # what earlier rows left in the pools would hide this row's memory
     before, earlier, start = used(), {}, perf_counter()
     # The peers come afterwards, since taking turns would give Headrace free time to build.
-    with hr.Session(model, machine.device) as session:
+    with hr.Session(model, machine.device, **keywords) as session:
         opening = perf_counter() - start
         log = drive(session.run, episode, machine.traffic_seconds, LAST, lambda: earlier.update(session.stats()))
         held, stats = used() - before, session.stats()
@@ -88,8 +90,9 @@ def _measure(traffic: Traffic, machine: Machine, result: Result) -> None:
     result.add("replays in the last third", 100 * replays / requests, "%", least=95)
     result.add("builds", stats["builds"])
     if machine.gpu:
-        result.add("device memory", held / MIB, "MiB", most=1024 * traffic.most_gib)
-        result.add("ORT's device memory", max(peer.device_bytes for peer in peers.values()) / MIB, "MiB")
+        theirs = max(peer.device_bytes for peer in peers.values()) / MIB
+        result.add("device memory", held / MIB, "MiB", most=max(1024 * traffic.most_gib, traffic.most_of_ort * theirs))
+        result.add("ORT's device memory", theirs, "MiB")
     result.add("results compared in full", len(verdicts) - verdicts.count(False), least=1)
 
 
@@ -110,4 +113,4 @@ TRAFFIC = {
     ),
     "ranker, B 1 to 512": Traffic(lambda: workloads.ranker().model, episodes.candidates, cold_over_gpu=4),
 }
-ROWS = [Row(name, partial(_measure, traffic)) for name, traffic in TRAFFIC.items()]
+ROWS = [Row(name, partial(measure, traffic, engine="onnxruntime")) for name, traffic in TRAFFIC.items()]

@@ -206,6 +206,7 @@ def _assert_same(actual, expected, where, slack=1):
         assert actual.dtype == expected.dtype, f"{where}: {actual.dtype}, not {expected.dtype}"
         tolerance = min(slack * _TOLERANCE_BY_ITEMSIZE[expected.itemsize], 2e-2)
         wide = actual.astype(np.float64), expected.astype(np.float64)
-        np.testing.assert_allclose(*wide, rtol=tolerance, atol=tolerance / 10, strict=True, err_msg=where)
+        size = 1 if slack == 1 else np.abs(wide[1]).max(where=np.isfinite(wide[1]), initial=1)
+        np.testing.assert_allclose(*wide, rtol=tolerance, atol=size * tolerance / 10, strict=True, err_msg=where)
     else:
         np.testing.assert_array_equal(actual, expected, strict=True, err_msg=where)

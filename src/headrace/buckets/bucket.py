@@ -51,6 +51,10 @@ class Compiled:
         """Requests that found every lane busy."""
 
     @property
+    def is_fused(self) -> bool:
+        return self.kernels is self.fused is not None
+
+    @property
     def seconds(self) -> float:
         """What a request takes that grows with the bucket's size."""
         return self.device_seconds + (self.packing.size if self.packing else 0) / _COPY_BYTES_PER_SECOND

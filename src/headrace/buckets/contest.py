@@ -64,7 +64,7 @@ class Contest:
     def _prices(self, bucket: Bucket, compiled: Compiled) -> Iterator[tuple[Kernels, float]]:
         """Each untried challenger, with the seconds that the bucket must have been busy."""
         fused = compiled.fused
-        if compiled.kernels is fused:
+        if compiled.is_fused:
             return
         if fused is not None and fused.name not in bucket.verdicts and self._fused_failures < _MOST_FAILURES:
             yield fused, 0 if self._rivals.compiles_at_once else fused.price
@@ -82,7 +82,7 @@ class Contest:
     def prefers(self, bucket: Bucket, old: Compiled, new: Compiled, saved_bytes: int) -> bool:
         """A rarely used bucket may give up a little speed for much memory."""
         assert old.kernels is not None and new.kernels is not None
-        loss, is_fused = new.device_seconds - old.device_seconds, new.kernels is new.fused
+        loss, is_fused = new.device_seconds - old.device_seconds, new.is_fused
         times = f"{new.device_seconds * 1e6:,.0f} µs against {old.device_seconds * 1e6:,.0f}"
         bucket.verdicts[new.kernels.name] = f"{new.kernels.name} took {times} on {old.kernels.name}"
         bucket.verdicts.setdefault(old.kernels.name, "")

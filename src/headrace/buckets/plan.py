@@ -32,6 +32,7 @@ class Plan:
     gain: float = 0
     """The seconds that a request would save there, if another bucket serves it now."""
     is_padded: bool = False
+    is_fused: bool = False
     masks: tuple[Mask, ...] = ()
     split: Split | None = None
     exact: Placement | None = None

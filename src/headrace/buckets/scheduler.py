@@ -145,8 +145,8 @@ class Scheduler:
             return False
         wanted.demand.delay = CROWDED
         # Until it is fused too, a smaller bucket may be slower than the fused one that serves its requests now.
-        is_fused = plan.compiled.fused is not None and plan.compiled.kernels is plan.compiled.fused
-        return gain >= self._table.worth_of(max(USUAL_BYTES, plan.compiled.nbytes)) * (_OVER_FUSED if is_fused else 1)
+        times = _OVER_FUSED if plan.compiled.is_fused else 1
+        return gain >= times * self._table.worth_of(max(USUAL_BYTES, plan.compiled.nbytes))
 
     def widen(self, bucket: Bucket, compiled: Compiled, values: list[Any]) -> None:
         """After a crowded moment. Short graphs leave most of a GPU idle; long ones only need their copies hidden."""

@@ -144,6 +144,7 @@ class Table:
         routes = choose(self.limits, state, False, splits), choose(self.limits, state, True, splits)
         plan = Plan(shapes, guards, self._bytes(shapes), bucket, routes, epoch, compiled, placement)
         plan.wanted, plan.gain = wanted if self.by_shape else None, gain
+        plan.is_fused = compiled is not None and compiled.is_fused
         plan.is_padded, plan.masks, plan.split = bucket.key.shapes != shapes, filled.masks, filled.split
         return plan
 

@@ -61,7 +61,7 @@ class Router:
             self.traits = traits = backend.traits
             self.budget = Budget(device, options.memory_limit, traits.weight_bytes, building)
             self.intake = intake = Intake(traits, device, self.budget.largest_request, self.budget.name)
-            limits, guards = self._limits(is_direct and not (traits.compiles and options.graphs))
+            limits, guards = self._limits(is_direct and not (traits.compiles and (options.graphs or traits.rivals)))
             survey = Survey(backend, traits.opaque.example) if traits.opaque and limits.obstacle is None else None
             padding = Padding(intake.required, traits.axes, options, survey.study if survey else None)
         except BaseException:
@@ -77,7 +77,7 @@ class Router:
         has_choice = options.cold == "auto" and not (is_host or traits.opaque or traits.is_seeded)
         self.fallback = Fallback(backend, scheduler.is_idle, scheduler.add_job) if has_choice else None
         self.stopwatch = Stopwatch(device)
-        self.requests = self.padded = 0
+        self.requests = self.padded = self.fused = 0
         self.counts = [0] * len(Route)
         self.notes: list[str] = []
         """For `explain`, on the plan and the cache."""
@@ -198,6 +198,7 @@ class Router:
         """Count a request that has started. It took `seconds` if it had no program of its own."""
         self.counts[route] += 1
         self.padded += plan.is_padded and plan.compiled is not None
+        self.fused += plan.is_fused
         demand = plan.bucket.demand
         demand.uses += 1
         demand.requests += 1

@@ -46,7 +46,7 @@ class Session(Runner[Want]):
     queue: the submitted requests that may be in flight, before `submit` waits or raises BusyError.
     memory_limit: bytes, or a size such as "2GiB", for weights, buffers, graphs and engine instances.
     engine: "auto", "onnxruntime", "migraphx" or "torch".
-    options: the engine's own.
+    options: the engine's own. For ONNX, "compile" is True to fuse each bucket at once, and False never to.
     example: for PyTorch, a feed that gives the inputs' names, types and ranks.
     staging: "mapped" lets a graph read and write pinned memory in place of two copies, which can suit small requests.
     staging_threads: the most threads that gather a large request.
@@ -176,9 +176,11 @@ def _stats(router: Router) -> dict[str, int]:
         "requests": router.requests,
         **{name: router.counts[route] for route, name in COUNTS.items()},
         "padded": router.padded,
+        "fused_replays": router.fused,
         "cpu_runs": router.fallback.cpu_runs if router.fallback else 0,
         "builds": scheduler.builds,
-        "building": scheduler.pending and scheduler.pending + len(router.prebuilder.queue),
+        "building": len(scheduler.challenges.urgent)
+        + (scheduler.pending and scheduler.pending + len(router.prebuilder.queue)),
         "buckets": len(built),
         "lanes": max(len(bucket.programs) for bucket in (scheduler.any_shape, *built)),
         **asdict(router.pools.traffic),

@@ -14,6 +14,8 @@ from headrace.backends.lowered.operators.table import filler, lowers
 from headrace.backends.lowered.run import Run, Value
 
 _LARGEST_GRID = 65_535
+_MOST_KEYS_APART = 256
+"""Up to here, two products in TF32 and a fused softmax beat the one kernel, which computes in full float32."""
 _LOWEST_BIAS = -1e30
 """It hides a key as well as the lowest float does, which the fused kernel would turn into -inf by scaling it."""
 
@@ -59,6 +61,8 @@ def in_one_kernel(run: Run, q: Tensor, k: Tensor, v: Tensor, scale: float, masks
     if q.shape[3] % 8 or v.shape[3] % 8 or q.dtype == torch.float64 or not (q.numel() and k.numel()):
         return None
     if max(q.shape[:2]) > _LARGEST_GRID:
+        return None
+    if run.style.compiled and q.dtype == torch.float32 and k.shape[2] <= _MOST_KEYS_APART:
         return None
     shape = (*q.shape[:3], k.shape[2])
     for values, fill, _ in masks:

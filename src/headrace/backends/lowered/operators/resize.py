@@ -141,6 +141,8 @@ def resize(
         for axis, (new, scale), (start, end) in zip(chosen, targets, box, strict=True)
         if scale != 1 or new != x.shape[axis]
     }
+    mixes_rows = x.ndim > 3 and (0 in changed or (1 in changed and (x.ndim > 4 or 3 in changed)))
+    require(mode == "nearest" or not mixes_rows, "ONNX Runtime interpolates along neither the batch nor the channels")
     shape = [changed[axis].new if axis in changed else size for axis, size in enumerate(x.shape)]
     if shape == list(x.shape):  # ONNX Runtime then copies, whatever the scales and the region say.
         return x
@@ -166,5 +168,5 @@ def resize(
 
 @lowers("Upsample", host=(1,), grows=True)
 def upsample(run: Run, x: Tensor, scales: Any, *, mode: str = "nearest") -> Tensor:
-    scales = np.asarray(scales, _F)
+    require(((scales := np.asarray(scales, _F)) >= 1).all(), "it needs scales of at least 1")
     return resize(run, x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")

@@ -1,0 +1,151 @@
+"""`engine="auto"` with PyTorch installed. The tests say what each set of kernels takes, so none depends on a clock."""
+
+import logging
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+
+import pytest
+
+import headrace as hr
+from headrace.backends.fused.kernels import Fused
+from headrace.backends.lowered import choice, loading
+from headrace.backends.lowered.graph import Lowered
+from headrace.buckets import contest
+from headrace.buckets.build import Build
+from headrace.buckets.builder import builder
+from tests.models import GEMM, assert_same, counted, plain, x
+
+OWN, TORCH, FUSED = "ONNX Runtime's kernels", "PyTorch's kernels", "fused kernels"
+ENGINE = plain(GEMM)
+
+
+@pytest.fixture
+def times(monkeypatch):
+    """Each request counts as a tenth of a second, and a compile gives the lowered graph as it is."""
+    taken, done = {OWN: 2.0, TORCH: 1.0, FUSED: 0.5}, Future()
+    done.set_result(None)
+    loading.import_in_background().result()
+    monkeypatch.setattr(choice, "may_gain", lambda device: True)
+    monkeypatch.setattr(Build, "time", lambda _, program, compiled: taken[compiled.kernels.name])
+    monkeypatch.setattr(contest, "_seconds_each", lambda bucket: 0.1)
+    monkeypatch.setattr(Fused, "prepare", lambda fused: done)
+    monkeypatch.setattr(Fused, "instance", lambda f, stream, _: f._fuser.lowered().instance(f._model, stream))
+    return taken
+
+
+def auto(device, **keywords):
+    return hr.Session(GEMM, device, **{"graphs": True, "cold": "device", "buckets": None} | keywords)
+
+
+def serve(session, count, rows=2):
+    """Returns the kernels that the shape is on afterwards."""
+    for seed in range(count):
+        assert_same(session.run(feed := x(rows, 4, seed=seed)), ENGINE(feed), 1e-2)
+        builder.wait_until(lambda: not session.router.scheduler.pending)
+    return session.router.plan_for([feed["x"]]).compiled.kernels.name
+
+
+def test_the_quicker_engine_takes_over_a_busy_bucket_and_builds_the_later_ones(device, times, caplog):
+    caplog.set_level(logging.INFO, "headrace")
+    with auto(device, options={"compile": False}) as session:
+        session.warmup(x(2, 4))
+        assert serve(session, 1) == OWN
+        assert serve(session, 5) == TORCH
+        session.warmup(x(5, 4))
+        assert serve(session, 1, rows=5) == TORCH
+        assert serve(session, 200) == TORCH
+        assert f"{TORCH} took 1,000,000 µs against 2,000,000 on {OWN}" in session.explain()
+        assert session.stats()["cold_runs"] == 0
+    assert caplog.text.count("Built 'x' [2, 4]") == 2
+
+
+def test_a_slower_engine_is_tried_once(device, times, monkeypatch):
+    times[TORCH], lowerings, lower = 3.0, [], Lowered.__init__
+    with auto(device, options={"compile": False}) as session:
+        session.warmup(x(2, 4), x(5, 4))
+        assert serve(session, 10) == OWN
+        assert f"{TORCH} took 3,000,000 µs" in session.explain()
+        monkeypatch.setattr(Lowered, "__init__", lambda *given: lowerings.append(lower(*given)))
+        assert serve(session, 50, rows=5) == serve(session, 50) == OWN
+        assert not lowerings
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(0.5, FUSED), (1.5, TORCH)])
+def test_a_bucket_is_fused_once_it_has_been_busy_for_a_compile_and_only_if_that_is_quicker(
+    device, times, seconds, winner
+):
+    times[FUSED] = seconds
+    with auto(device) as session:
+        session.warmup(x(2, 4), x(5, 4))
+        assert serve(session, 140) == TORCH
+        assert serve(session, 20) == winner
+        assert counted(session, lambda: serve(session, 3))["fused_replays"] == 3 * (winner == FUSED)
+        assert serve(session, 2, rows=5) == TORCH
+
+
+def test_a_swap_keeps_the_lanes_and_every_answer_under_load(device, times):
+    failures = []
+
+    def call(session, seed):
+        try:
+            for turn in range(120):
+                assert_same(session.run(feed := x(2, 4, seed=seed + turn)), ENGINE(feed), 1e-2)
+        except Exception as error:
+            failures.append(error)
+
+    with auto(device, lanes=2) as session:
+        session.warmup(x(2, 4))
+        threads = [threading.Thread(target=call, args=(session, 1000 * n)) for n in range(3)]
+        for step in (threading.Thread.start, threading.Thread.join):
+            list(map(step, threads))
+        assert serve(session, 4) == FUSED
+        assert not failures and session.stats()["lanes"] == 2
+
+
+def test_kernels_that_give_another_answer_never_serve(device, times, monkeypatch):
+    run = Lowered.__call__
+    monkeypatch.setattr(Lowered, "__call__", lambda *given: [result + 1 for result in run(*given)])
+    with auto(device) as session:
+        session.warmup(x(2, 4))
+        assert serve(session, 170) == OWN
+        assert f"{TORCH} are not used" in session.explain() and "Fused kernels are not used" in session.explain()
+
+
+@pytest.mark.parametrize("keywords", [{"options": {"intra_op_num_threads": 1}}, {"engine": "onnxruntime"}])
+def test_onnx_runtimes_own_options_keep_a_session_on_it(device, times, keywords):
+    with auto(device, **keywords) as session:
+        assert session.router.traits.rivals is None
+
+
+def test_with_graphs_only_in_warmup_nothing_is_swapped_outside_it(device, times):
+    with auto(device, graphs="warmup") as session:
+        session.warmup(x(2, 4))
+        assert serve(session, 170) == OWN
+
+
+@pytest.mark.gpu
+def test_explain_says_when_pytorch_would_help(monkeypatch):
+    monkeypatch.setattr(loading, "version", lambda package="torch": None)
+    with hr.Session(GEMM, "cuda") as session:
+        assert "PyTorch's build for this GPU is not installed" in session.explain()
+
+
+def test_pytorch_is_imported_off_the_request_path_and_only_for_a_busy_session():
+    script = """
+import sys, threading, headrace as hr
+from headrace.backends.lowered import choice
+from tests.models import GEMM, x
+choice.may_gain = lambda device: True
+threads = set()
+sys.addaudithook(lambda e, a: e == "import" and a[0] == "torch._C" and threads.add(threading.current_thread().name))
+with hr.Session(GEMM, "cpu", graphs=True, options={"compile": False}) as session:
+    session.warmup(x(2, 4))
+    session.run(x(2, 4))
+    assert "torch" not in sys.modules
+    while "against" not in session.explain():
+        session.run(x(2, 4))
+assert threads == {"headrace-import"}, threads
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=200)
