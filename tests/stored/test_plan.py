@@ -124,7 +124,6 @@ def keywords(**given):
         (keywords(lanes="two"), "lanes='two' is not valid"),
         (keywords(graphs="true"), "graphs='true' is not valid"),
         (keywords(engine="tensorrt"), "unknown engine 'tensorrt'"),
-        (keywords(engine="torch"), "cannot run an ONNX model"),
         (keywords(options=[1]), "'options' is"),
         (keywords(options={"cudnn_conv_algo_search": "FAST"}), "is 'FAST'; use 'EXHAUSTIVE'"),
         (keywords(options={"intra_op_num_threads": 10**6}), "use 0 to 1024"),

@@ -28,7 +28,7 @@ def open_backend(
 ) -> Backend:
     """`instances` says whether more than the shared instance may be asked for."""
     is_auto, name = name == "auto", engine_for(name, model, device, options)
-    if is_code(model):
+    if is_code(model) or (name == "torch" and example is not None):  # A package's file may have any name.
         with _needing("torch"):
             from headrace.backends.torch.backend import TorchBackend
         return TorchBackend(model, device, pools, options, example, instances=instances)

@@ -178,6 +178,8 @@ class Tuning:
     precisions: Sequence[str] = ()
     """The lower ones that it has. Each is an option of that name."""
     first: Trials = ()
+    other_engine: str | None = None
+    """It takes none of these options."""
     for_buckets: Trials = ()
     """They matter only where an axis is dynamic and its buckets are captured."""
     likely: Trials = ()

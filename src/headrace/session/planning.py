@@ -87,6 +87,8 @@ def follow(plan: Plan, label: str, model: Any, device: Device, given: Mapping[st
     there = here | plan.machine
     if there["kind"] != here["kind"]:
         planned, options = {key: planned[key] for key in _PORTABLE if key in planned}, {}
+    elif engine == "torch" and "torch" not in here:
+        planned, options = {key: value for key, value in planned.items() if key != "engine"}, {}
     elif own.get("engine", engine) != engine:
         options = {}
     if (there["kind"], there["device"]) != (here["kind"], here["device"]):

@@ -71,6 +71,8 @@ class Search:
         first = best = self._add("default", {}, replace(outcome, score=default), "")
         best_score, reserve = default, 0.0
         for change in changes:
+            if change.is_moot(best["keywords"]):
+                continue
             keywords = change.onto(best["keywords"])
             name = change.name if best is first else f"{best['name']}, {change.name}"
             left = self._seconds - self._spent - (0 if self._worker or self._here else self._start_seconds)

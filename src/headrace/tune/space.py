@@ -35,6 +35,10 @@ class Change(NamedTuple):
     name: str
     keywords: Keywords
 
+    def is_moot(self, base: Keywords) -> bool:
+        """Whether it sets an option of the default engine, which an earlier change has left."""
+        return "engine" in base and "options" in self.keywords and "engine" not in self.keywords
+
     def onto(self, base: Keywords) -> Keywords:
         merged = base | self.keywords
         if "options" in self.keywords and "engine" not in self.keywords:  # one engine's options mean nothing to another
@@ -77,6 +81,8 @@ def _all(
     yield from _options([(name, True) for name in engine.precisions if name in allow])
     yield from _options(engine.first)
     if captures:
+        if engine.other_engine is not None:
+            yield Change(f"engine={engine.other_engine}", {"engine": engine.other_engine, "options": {}})
         if not engine.is_compute_bound:
             yield from mapped
         if facts.axes:
@@ -97,8 +103,7 @@ def _all(
     if captures:
         yield from _options(engine.last_for_graphs)
         if engine.compiling_engine is not None:
-            keywords = {"engine": engine.compiling_engine, "options": {"compile": True}}
-            yield Change(f"engine={engine.compiling_engine}, compile=True", keywords)
+            yield Change("compile=True", {"engine": engine.compiling_engine, "options": {"compile": True}})
 
 
 def _ladders(axes: Sequence[Axis], shapes: Sequence[Mapping[str, Shape]]) -> Iterator[Change]:

@@ -15,6 +15,9 @@ from headrace.backends.lowered.graph import Lowered
 from headrace.buckets import contest
 from headrace.buckets.build import Build
 from headrace.buckets.builder import builder
+from headrace.session import planning
+from headrace.stored.identity import machine, model_digest
+from headrace.tune.space import Facts, changes
 from tests.models import GEMM, assert_same, counted, plain, x
 
 OWN, TORCH, FUSED = "ONNX Runtime's kernels", "PyTorch's kernels", "fused kernels"
@@ -149,3 +152,24 @@ with hr.Session(GEMM, "cpu", graphs=True, options={"compile": False}) as session
 assert threads == {"headrace-import"}, threads
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=200)
+
+
+def test_the_tuner_tries_the_other_engine_with_none_of_the_firsts_options(device, times):
+    with auto(device) as session:
+        facts = Facts(session.router.backend.tuning(), False, (), True, True, True, 32)
+    found = {change.name: change for change in changes(facts, "latency", ["fp16"], [], {})}
+    on_torch = found["engine=torch"].onto(found["fp16=True"].onto({}))
+    assert on_torch == {"engine": "torch", "options": {}}
+    assert found["fp16=True"].is_moot(on_torch) and not found["compile=True"].is_moot(on_torch)
+    assert found["compile=True"].onto(on_torch) == {"engine": "torch", "options": {"compile": True}}
+    assert "engine=torch" not in [c.name for c in changes(facts, "latency", [], [], {"options": {"use_tf32": 0}})]
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_a_plan_for_pytorchs_kernels_opens_with_or_without_pytorch(cpu, monkeypatch, is_installed):
+    plan = hr.Plan(model_digest(GEMM), machine(cpu), "latency", {"engine": "torch", "options": {"compile": False}})
+    here = {key: value for key, value in plan.machine.items() if is_installed or key != "torch"}
+    monkeypatch.setattr(planning, "machine", lambda device: here)
+    with hr.Session(GEMM, cpu, plan=plan) as session:
+        assert_same(session.run(x(2, 4)), ENGINE(x(2, 4)))
+        assert (session.router.traits.rivals is not None) == is_installed

@@ -119,6 +119,8 @@ class LoweredBackend(OrtBackend):
 
     def tuning(self) -> Tuning:
         found = Tuning() if self.only_torch else super().tuning()
+        if self.traits.rivals is not None and not self.only_torch:
+            found.other_engine = "torch"
         if self._fuser is not None:
             found.compiling_engine = "torch"
         return found
