@@ -132,7 +132,8 @@ class PipelineRun(Pending):
             if warm_up:
                 step.warmup(feed)
             stream = None if branch is None or (alone and self._caller_stream is None) else self._streams[branch]
-            pending, names = step.router.start(feed, want, stream, branch is None), want.names
+            blocks = branch is None or step.router.reads_between_pieces
+            pending, names = step.router.start(feed, want, stream, blocks), want.names
             if isinstance(pending, OnDevice):
                 self._pools, self._ends[pending.done.stream] = step.router.pools, pending.done
                 self.nbytes += pending.nbytes

@@ -81,8 +81,9 @@ def plan_schedule(stages: Sequence[Stage], names: tuple[str, ...], to_device: bo
         tips[stage] = len(branches) - 1 if source is None else tips.pop(source)
         tasks.append(Task(stage, want, tips[stage], not want.device and not any(map(_device, stage.sources))))
     on_host = any(task.branch is None for task in tasks)
-    chain = None if on_host or len(branches) > 1 else _chain(tasks, names, to_device)
-    return Schedule(names, to_device, tasks, branches, on_host, chain)
+    reads = any(isinstance(step := task.stage.step, Session) and step.router.reads_between_pieces for task in tasks)
+    chain = None if on_host or reads or len(branches) > 1 else _chain(tasks, names, to_device)
+    return Schedule(names, to_device, tasks, branches, on_host or reads, chain)
 
 
 def _chain(tasks: list[Task], names: tuple[str, ...], to_device: bool) -> Chain | None:

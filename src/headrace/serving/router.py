@@ -47,19 +47,31 @@ _REPLAY = Route.REPLAY
 class Router:
     """Owns the backend and all that is built on it. The layers above start requests through it, and read its parts."""
 
+    _open_backend = staticmethod(open_backend)
+    warm_up_pieces: Callable[[list[Mapping[str, Any]], Want], None] | None = None
+    reads_between_pieces = False
+    """Whether a request waits for the device before all its work is queued."""
+
     def __init__(
-        self, model: Any, device: Device, options: Options, engine: str, settings: Mapping[str, Any], example: Any
+        self,
+        model: Any,
+        device: Device,
+        options: Options,
+        engine: str,
+        settings: Mapping[str, Any],
+        example: Any,
+        budget: Callable[[Device, int | None, int, Pools], Budget] = Budget,
     ) -> None:
         self.device, self.options = device, options
         is_host = device.driver.is_host
         is_direct = is_host and not options.named and options.graphs in ("auto", False)
         building = Pools(device, 1 << 62, PINNED_LIMIT)
-        self.backend = backend = open_backend(
+        self.backend = backend = self._open_backend(
             engine, model, device, building, settings, instances=not is_direct, example=example
         )
         try:
             self.traits = traits = backend.traits
-            self.budget = Budget(device, options.memory_limit, traits.weight_bytes, building)
+            self.budget = budget(device, options.memory_limit, traits.weight_bytes, building)
             self.intake = intake = Intake(traits, device, self.budget.largest_request, self.budget.name)
             limits, guards = self._limits(is_direct and not (traits.compiles and (options.graphs or traits.rivals)))
             survey = Survey(backend, traits.opaque.example) if traits.opaque and limits.obstacle is None else None
@@ -131,6 +143,11 @@ class Router:
         for producer in producers:
             producer.wait(pending.done)
         return pending
+
+    def start_planned(self, plan: Plan, request: Request) -> Pending:
+        """For a caller that has checked the values, and has their plan."""
+        self.requests += 1
+        return self._run(plan, request)
 
     def needs_plain(self, converted: Mapping[str, Any]) -> bool:
         if len(converted) > len(self._names):
@@ -277,6 +294,13 @@ class Router:
         if (disagreement := self.intake.disagreement(shapes, axes or self.traits.axes)) is not None:
             raise disagreement from error
         raise error
+
+    def stats(self, of_one: Callable[["Router"], dict[str, int]]) -> dict[str, int]:
+        """Like `explain`, it is given what to say of one model. A router of pieces has several."""
+        return of_one(self)
+
+    def explain(self, of_one: Callable[["Router"], str]) -> str:
+        return of_one(self)
 
     def close(self) -> None:
         self.scheduler.close()

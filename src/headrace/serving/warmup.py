@@ -16,6 +16,8 @@ _MOST_CHOICES = 4
 
 
 def warm_up(router: Router, feeds: Iterable[Mapping[str, Any]], want: Want) -> None:
+    if router.warm_up_pieces is not None:
+        return router.warm_up_pieces(list(feeds), want)
     scheduler, opaque, samples = router.scheduler, router.traits.opaque, []
     if opaque:
         opaque.notice_changes()

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,11 @@ from headrace.backends import PROGRAM_SUFFIX, programs_option
 from headrace.backends.identity import PROGRAMS_DEPEND_ON
 from headrace.device.device import Device
 from headrace.errors import HeadraceError, InputError
+from headrace.serving.pieces import Recipe, in_pieces
 from headrace.serving.router import Router
 from headrace.session.history import History
 from headrace.session.planning import Setup, cached_plan, follow, read_plan
+from headrace.shapes.specs import Shape
 from headrace.stored.bundle import Unpacked, is_bundle
 from headrace.stored.cache import DEFAULT_MIB, Cache, open_cache
 from headrace.stored.identity import Loaded, content, machine, model_digest
@@ -91,18 +93,30 @@ def _open(
                 f"to keep them for the next start, set options[{option!r}] to a folder."
             )
     router = Router(loaded.model, device, setup.options(), keywords["engine"], settings, keywords["example"])
-    try:
-        router.notes += setup.notes
-        if router.traits.rewriter is not None and is_file:
-            router.traits.rewriter.keep_in([store for store in (cache, unpacked) if store is not None])
+    stores = [store for store in (cache, unpacked) if store is not None and is_file]
+
+    def resume(router: Router, loaded: Loaded, samples: Sequence[tuple[Shape, ...]] = ()) -> None:
+        """Start building what a plan names, and what earlier sessions used."""
+        if router.traits.rewriter is not None:
+            router.traits.rewriter.keep_in(stores)
         if (rivals := router.traits.rivals) and rivals.fuser is not None and cache is not None and is_file:
             rivals.fuser.keep_in(cache)
-        samples = setup.samples(router.traits.inputs) if router.traits.plain_reason is None else []
         if not (router.table.limits.plain or router.table.limits.direct):
             router.prebuilder.expect(samples)
             if cache is not None and not router.traits.opaque:
                 router.ends.append(History(router, cache, loaded, keywords).close)
             router.prebuilder.start()
+
+    try:
+        samples = setup.samples(router.traits.inputs) if router.traits.plain_reason is None else []
+        recipe = Recipe(loaded.model, keywords["engine"], settings, lambda piece, model: resume(piece, Loaded(model)))
+        if (pieces := in_pieces(router, recipe)) is None:
+            resume(router, loaded, samples)
+        else:
+            router, whole = pieces, router
+            whole.close()  # first, so that the weights are on the device once
+            pieces.open_first(setup.shapes)
+        router.notes += setup.notes
         if option is not None and cache is not None:
             router.ends.append(cache.trim)
             cache.trim()  # the last process may not have lived to

@@ -145,14 +145,14 @@ class Session(Runner[Want]):
 
     def explain(self) -> str:
         """Which axes are padded, which route each shape takes, whether requests are merged, and why."""
-        accounts = [report.explain(router) for router in self._routers]
+        accounts = [router.explain(report.explain) for router in self._routers]
         for index, merger in enumerate(self._mergers):
             accounts[index] += f"\n{merger.explain()}"
         return "\n".join(accounts)
 
     def stats(self) -> dict[str, int]:
         """The sums over its devices, but the most `lanes` of any, and each route's latency quantiles."""
-        totals = total([_stats(router) for router in self._routers])
+        totals = total([router.stats(_stats) for router in self._routers])
         launchers = [merger.launcher for merger in self._mergers]
         return totals | {
             "requests": totals["requests"] + sum(launcher.uncounted for launcher in launchers),

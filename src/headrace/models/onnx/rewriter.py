@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from headrace.errors import RewriteError
 from headrace.models.onnx import screen
+from headrace.models.onnx.cut import needs_cut
 from headrace.models.onnx.load import Source
 from headrace.models.onnx.saved import SavedGraphs, Store, tensors_in
 from headrace.models.onnx.specialise import LARGEST_READ, Specialised, Unsupported, find_guards, specialise, study
@@ -45,6 +46,10 @@ class Rewriter:
     def guards(self) -> tuple[str, ...]:
         with _as_rewrite_error():
             return find_guards(self._model)
+
+    def needs_cut(self) -> bool:
+        with _as_rewrite_error():
+            return needs_cut(self._model)
 
     def study(self, shapes: Mapping[str, Shape], guards: Mapping[str, Array]) -> list[Axis]:
         with _as_rewrite_error():

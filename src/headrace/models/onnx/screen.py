@@ -66,12 +66,14 @@ def capture_obstacle(model: ir.Model) -> str | None:
     for node, varying in on_data(model.graph):
         if node.op_type in COPIES:
             copies = True
-        elif (problem := _problem(node, varying)) is not None:
-            return problem
+        elif (found := problem(node, varying)) is not None:
+            return found
     return "some of its operators run on the CPU" if copies else None
 
 
-def _problem(node: ir.Node, varying: set[int]) -> str | None:
+def problem(node: ir.Node, varying: set[int]) -> str | None:
+    """Why a graph cannot hold the node. `varying` has the positions of its inputs that a request's values decide."""
+
     def varies(table: Mapping[str, tuple[int, ...]]) -> bool:
         return not varying.isdisjoint(table.get(node.op_type, ()))
 

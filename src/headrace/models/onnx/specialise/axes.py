@@ -1,12 +1,13 @@
 """Finds which dynamic axes move together, whether their rows are independent, and whether they can be masked."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from headrace.models.onnx.specialise.graph import Graph
+from headrace.models.onnx.specialise.selections import Selections, has_selections
 from headrace.models.onnx.specialise.sizes import Size, Sym, at_sample, factors
 from headrace.models.onnx.specialise.step import AS_NUMBER
 from headrace.models.onnx.specialise.tensors import Array, Unsupported, needed
@@ -34,9 +35,11 @@ def study(
     """Trace one request with every dynamic axis as an unknown. Axes are tied by operators, never by equal sizes."""
     studies = []
     for _ in range(_MOST_TRIES):
-        trace = Trace(model, True, pause)
-        trace.declare(shapes, shapes, None, guards or {})
-        studies.append(_study(trace))
+        trace, found = _studied(model, shapes, None, guards or {}, pause, has_selections(model))
+        if found is None:
+            trace, found = _studied(model, shapes, None, guards or {}, pause, False)
+        assert found is not None
+        studies.append(found)
         # An engine may accept a request so small that a pool leaves nothing of it. That says little about the next.
         small = {n for member in trace.g.unmet or () if (n := at_sample(trace.g.sizes[member])) <= _LARGEST_GROWN}
         if not small:
@@ -48,9 +51,37 @@ def study(
     return min(studies, key=lambda each: sum(len(axis.inputs) for axis in each.axes if axis.no_rule))
 
 
-def _study(trace: Trace) -> Study:
+def find_selections(
+    model: ir.Model,
+    shapes: Mapping[str, Shape],
+    padded: Collection[Member],
+    guards: Mapping[str, Array],
+    pause: Callable[[], None],
+) -> Selections | None:
+    """None unless the model has some, and treats each row of every one alone. It must have no functions."""
+    if not has_selections(model):
+        return None
+    trace, found = _studied(model, shapes, padded, guards, pause, True)
+    return found and trace.selections
+
+
+def _studied(
+    model: ir.Model,
+    shapes: Mapping[str, Shape],
+    padded: Collection[Member] | None,
+    guards: Mapping[str, Array],
+    pause: Callable[[], None],
+    selects: bool,
+) -> tuple[Trace, Study | None]:
+    trace = Trace(model, True, pause, selections=Selections() if selects else None)
+    trace.declare(shapes, shapes, padded, guards)
+    return trace, _study(trace)
+
+
+def _study(trace: Trace) -> Study | None:
+    """None if it took a NonZero for a selection of independent rows, and they were not."""
     g = trace.g
-    if not trace.members:
+    if not trace.members and trace.selections is None:
         return Study([])
     exits: list[tuple[int, Member]] = []
     try:
@@ -64,6 +95,8 @@ def _study(trace: Trace) -> Study:
     for dims, g.where in trace.together.items():
         roots = _roots(g, dims)
         g.depend([g.sizes[root] for root in roots if roots.count(root) > 1], "has it twice in one tensor")
+    if trace.selections is not None and not trace.selections.are_independent(g, [number for number, _ in exits]):
+        return None
     _tie_namesakes(trace)
 
     inputs, outputs = defaultdict(list), defaultdict(list)

@@ -11,7 +11,7 @@ from headrace.models.onnx.specialise.trace import inlined, is_dynamic
 _LARGEST_GUARD = 16
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 
-_DECIDING = {
+DECIDING = {
     **dict.fromkeys(["If", "ConstantOfShape", "BlackmanWindow", "HammingWindow", "HannWindow"], (0,)),
     **dict.fromkeys(["Range", "MelWeightMatrix"], (0, 1, 2, 3, 4)),
     **dict.fromkeys(["Reshape", "Expand", "Tile", "TopK", "OneHot", "Split", "Squeeze", "Unsqueeze"], (1,)),
@@ -28,7 +28,7 @@ _DECIDING = {
 def find_guards(model: ir.Model) -> tuple[str, ...]:
     """Their names, in the model's order. An input is left out if what it decides also depends on larger data."""
     graph = inlined(model).graph
-    large = {value for value in graph.inputs if value.const_value is None and not _is_small(value)}
+    large = {value for value in graph.inputs if value.const_value is None and not is_small(value)}
     reads: dict[ir.Node, list[ir.Value]] = {}
     waiting = list(_deciding(graph, large, reads))
     reached = set(waiting)
@@ -39,7 +39,7 @@ def find_guards(model: ir.Model) -> tuple[str, ...]:
     return tuple(value.name for value in graph.inputs if value.name and value in reached and value.const_value is None)
 
 
-def _is_small(value: ir.Value) -> bool:
+def is_small(value: ir.Value) -> bool:
     if not isinstance(value.type, ir.TensorType) or value.shape is None or value.dtype == ir.DataType.STRING:
         return False
     is_static = not any(is_dynamic(value, axis) for axis in range(len(value.shape)))
@@ -49,7 +49,7 @@ def _is_small(value: ir.Value) -> bool:
 def _deciding(graph: ir.Graph, large: set[ir.Value], reads: dict[ir.Node, list[ir.Value]]) -> Iterator[ir.Value]:
     """The deciding values that need no large data. Fills in the values that need some, and what each node reads."""
     for node in graph:
-        indexes = _DECIDING.get(node.op_type, ())
+        indexes = DECIDING.get(node.op_type, ())
         deciding = [value for index, value in enumerate(node.inputs) if index in indexes and value is not None]
         if large.isdisjoint(deciding):
             yield from deciding

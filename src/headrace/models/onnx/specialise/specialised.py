@@ -9,12 +9,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from headrace.errors import InputError, ModelError
+from headrace.models.onnx.specialise.axes import find_selections
 from headrace.models.onnx.specialise.export import SIZES, Export
 from headrace.models.onnx.specialise.fold import whole
 from headrace.models.onnx.specialise.program import OPERATIONS, Program
 from headrace.models.onnx.specialise.sizes import Size, Sym
 from headrace.models.onnx.specialise.tensors import Array, Tensor, Unsupported, needed
-from headrace.models.onnx.specialise.trace import Member, Shape, Trace
+from headrace.models.onnx.specialise.trace import Member, Shape, Trace, inlined
 
 
 @dataclass(frozen=True)
@@ -140,8 +141,11 @@ def specialise(
     if unknown := [(name, axis) for name, axis in padded if not 0 <= axis < len(shapes.get(name, ()))]:
         raise InputError(f"cannot pad {unknown[0]}, which is not an axis of an input")
 
+    model = inlined(model)
+    selections = find_selections(model, sample or shapes, set(padded), guards or {}, pause)
+
     def traced(ties: Sequence[int]) -> tuple[Trace, list[Tensor]]:
-        trace = Trace(model, False, pause, ties)
+        trace = Trace(model, False, pause, ties, selections)
         trace.declare(shapes, sample or shapes, set(padded), guards or {})
         try:
             return trace, trace.run()
@@ -157,7 +161,7 @@ def specialise(
     export = Export(trace, results, pause)
     outputs = {value.name or "": tensor for value, tensor in zip(model.graph.outputs, results, strict=True)}
     dims = [dim for tensor in results for dim in tensor.known_dims or ()]
-    program, places = _compile(trace.g.sizes, list(trace.g.conditions), [*export.slots, *dims])
+    program, places = compile_sizes(trace.g.sizes, list(trace.g.conditions), [*export.slots, *dims])
     return Specialised(
         export.model,
         {name: None if tensor.known_dims is None else tensor.shape for name, tensor in outputs.items()},
@@ -170,7 +174,9 @@ def specialise(
     )
 
 
-def _compile(arguments: list[Size], conditions: list[Size], results: list[Size]) -> tuple[Program, dict[Size, int]]:
+def compile_sizes(
+    arguments: list[Size], conditions: list[Size], results: list[Size]
+) -> tuple[Program, dict[Size, int]]:
     """The program, and the place of each size among its values."""
     found = dict.fromkeys(arguments)
     pending = [*conditions, *results]

@@ -1,6 +1,7 @@
 """Walks the model once. Each node is folded, or rewritten by its rule, or kept as it is if no padding reaches it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.infer import keep, values_read_inside
 from headrace.models.onnx.specialise.moves import compact
 from headrace.models.onnx.specialise.rules import RULES
+from headrace.models.onnx.specialise.selections import Selections
 from headrace.models.onnx.specialise.sizes import Size, Sym, input_size
 from headrace.models.onnx.specialise.step import AS_NUMBER, Step
 from headrace.models.onnx.specialise.tensors import FLOAT, INT64, Array, NoRule, Rejected, Tensor, Unsupported
@@ -52,9 +54,16 @@ def is_dynamic(value: ir.Value, axis: int) -> bool:
 class Trace:
     """One walk over a model, in which the sizes of `members` are expressions and all other sizes are numbers."""
 
-    def __init__(self, model: ir.Model, studying: bool, pause: Callable[[], None], ties: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        studying: bool,
+        pause: Callable[[], None],
+        ties: Sequence[int] = (),
+        selections: Selections | None = None,
+    ) -> None:
         """`ties` gives for each member the first one that an earlier trace found it to equal."""
-        self._ties = ties
+        self._ties, self.selections = ties, selections
         self.model, self._pause = inlined(model), pause
         self.g = Graph(self.model.opset_imports, studying)
         self.members: list[Member] = []
@@ -128,11 +137,12 @@ class Trace:
         for value in graph.initializers.values():
             if value not in self._tensors and value.const_value is not None:
                 self._tensors[value] = _weight(value.const_value, value.name)
+        visit = self._visit if self.selections is None else partial(self.selections.visit, self._visit, self._table)
         for node in graph:
             self._pause()
             self.g.where = where = label(node)
             step = Step(self.g, node, [None if value is None else self._read(value) for value in node.inputs])
-            for value, tensor in zip(node.outputs, self._visit(step), strict=False):
+            for value, tensor in zip(node.outputs, visit(step), strict=False):
                 self._tensors[value] = tensor
                 if self.g.studying:
                     self.together.setdefault(tensor.known_dims or (), where)

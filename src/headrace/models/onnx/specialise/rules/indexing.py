@@ -6,10 +6,10 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
-from headrace.models.onnx.specialise.counting import broadcast_counts, span
+from headrace.models.onnx.specialise.counting import broadcast_counts, counts_of, span
 from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import choose, expand, is_real, mask, padded_axes
-from headrace.models.onnx.specialise.moves import align, compact, cut, repeat_last
+from headrace.models.onnx.specialise.moves import align, broadcast, compact, cut, repeat_last
 from headrace.models.onnx.specialise.rules.reshapes import reshape
 from headrace.models.onnx.specialise.sizes import (
     Size,
@@ -23,7 +23,7 @@ from headrace.models.onnx.specialise.sizes import (
     segments,
 )
 from headrace.models.onnx.specialise.step import AS_NUMBER, Rule, Step
-from headrace.models.onnx.specialise.tensors import FLOAT, INT64, Rejected, Tensor
+from headrace.models.onnx.specialise.tensors import BOOL, FLOAT, INT64, LARGEST_READ, Counts, Rejected, Tensor
 
 
 def checked(g: Graph, index: Tensor, dims: Sequence[Size], verb: str = "gathers along it") -> Tensor:
@@ -182,13 +182,54 @@ def _scatter_nd(step: Step) -> list[Tensor]:
     g.refuse(step[1].dims[-1:], "has it in its parameters")
     rest = range(rank, rank + step[0].rank - depth)
     labels: list[Sequence[int | None]] = [[*[None] * depth, *rest], [*range(rank), None], [*range(rank), *rest]]
+    columns = _columns(step[1]) if step.attribute("reduction", "none") == "none" else None
     (x, index, step[2]), _ = align(g, [step[0], step[1], step[2]], labels)
+    if columns is not None and (assigned := _assign(g, x, index, columns, step[2])) is not None:
+        return [assigned]
     step[0] = x = compact(g, x, range(depth))
     g.depend(index.dims, "scatters along it")
     step[1] = checked(g, index, x.dims[:depth], "scatters along it")
     if padded := padded_axes(index.dims):
         step[1] = _from_the_front(g, step[1], g.constant(x.shape[:depth]))
     return _scatter(step, 0, padded, g.constant([x.shape[0], *[0] * (depth - 1)]))
+
+
+def _columns(index: Tensor) -> list[Counts] | None:
+    """For indices that were joined from one column for each axis, how each column counts."""
+    if index.op is None or index.op.op_type != "Concat" or len(index.op.inputs) != index.dims[-1]:
+        return None
+    found = []
+    for column in filter(None, index.op.inputs):
+        source = column
+        while source.counts is None and source.op and source.op.op_type in ("Expand", "Reshape", "Unsqueeze"):
+            source = next(filter(None, source.op.inputs))
+        if column.dims[-1] != 1 or (counts := counts_of(source)) is None:
+            return None
+        if source is not column and any(step != 0 for step in counts.steps):
+            return None
+        spread = broadcast_counts(column, index.rank) if source is column else None
+        found.append(spread or Counts(counts.first, ()))
+    return found
+
+
+def _assign(g: Graph, x: Tensor, index: Tensor, columns: list[Counts], updates: Tensor) -> Tensor | None:
+    """`x[:, 0] = updates` as a selection. PyTorch exports it with a Range for each axis that is written whole."""
+    is_written, counted, pairs = np.ones([1] * x.rank, bool), [], []
+    dims = [*map(plain, x.dims)]
+    for axis, (first, steps) in enumerate(columns):
+        if (strides := [step for step in steps if step != 0]) == [1] and first == 0:
+            counted.append(steps.index(1))
+            pairs.append((dims[axis], plain(index.dims[counted[-1]])))
+        elif not strides and isinstance(first, int) and isinstance(size := dims[axis], int) and -size <= first < size:
+            is_written = is_written & (np.arange(size) == first % size).reshape(-1, *[1] * (x.rank - 1 - axis))
+            dims[axis] = 1
+        else:
+            return None
+    spread = [axis for axis, dim in enumerate(index.dims[:-1]) if dim != 1]
+    if counted != spread or not padded_axes(index.dims) or is_written.size > LARGEST_READ or not _all_equal(g, pairs):
+        return None
+    (x, updates), _ = broadcast(g, [compact(g, x), reshape(g, compact(g, updates), dims)])
+    return choose(g, g.constant(is_written, BOOL), updates, x)
 
 
 def _from_the_front(g: Graph, index: Tensor, sizes: Tensor) -> Tensor:

@@ -1,0 +1,50 @@
+"""Runs an ONNX model that has been cut into pieces. Each piece has a router of its own. See docs/pieces.md."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from headrace.serving.router import Router
+
+if TYPE_CHECKING:
+    from headrace.serving.pieces.router import PiecesRouter
+
+_MOST_WEIGHT_BYTES = 3 << 29
+"""A piece is one protobuf message, and those end at 2 GiB."""
+log = logging.getLogger("headrace")
+
+
+class Recipe(NamedTuple):
+    """What it takes to open the model, or a piece of it, as the session would."""
+
+    model: Any
+    engine: str
+    settings: Mapping[str, Any]
+    resume: Callable[[Router, bytes], None]
+    """Joins a new piece's router to the cache."""
+
+
+def in_pieces(whole: Router, recipe: Recipe) -> "PiecesRouter | None":
+    """A router to take this one's place, if its model needs a cut and gains by it. It has opened no piece yet."""
+    traits, limits, settings = whole.traits, whole.table.limits, recipe.settings
+    if traits.capture_obstacle is None or not whole.options.graphs or limits.plain or limits.direct:
+        return None
+    if traits.opaque or traits.is_seeded or traits.builds_each_shape or traits.weight_bytes > _MOST_WEIGHT_BYTES:
+        return None
+    if settings.get("fp16") or getattr(settings.get("inherited"), "tensorrt", None) is not None:
+        return None  # both would choose other precisions for a piece than for the whole
+    # A session of PyTorch's need never import ONNX.
+    from headrace.models.onnx.cut import cut
+    from headrace.models.onnx.rewriter import Rewriter
+    from headrace.serving.pieces.router import PiecesRouter
+
+    try:
+        is_needed = traits.is_random or (isinstance(traits.rewriter, Rewriter) and traits.rewriter.needs_cut())
+        found = cut(recipe.model) if is_needed else None
+    except Exception as error:  # which costs only speed
+        log.debug("The model could not be cut.", exc_info=error)
+        whole.notes.append(f"It could not be cut into pieces: the pass failed with {error!r}.")
+        return None
+    if is_needed and found is None:
+        whole.notes.append("It is not cut into pieces, since none would have enough work to gain by a graph.")
+    return found and PiecesRouter(whole, found, recipe)
