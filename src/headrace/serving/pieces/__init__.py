@@ -47,4 +47,4 @@ def in_pieces(whole: Router, recipe: Recipe) -> "PiecesRouter | None":
         return None
     if is_needed and found is None:
         whole.notes.append("It is not cut into pieces, since none would have enough work to gain by a graph.")
-    return found and PiecesRouter(whole, found, recipe)
+    return None if found is None else PiecesRouter(whole, found, recipe)

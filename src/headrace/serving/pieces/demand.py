@@ -20,7 +20,7 @@ class Demand:
         self._follow(main)
 
     def _follow(self, block: Block) -> None:
-        self.steps[block] = steps = []
+        self.steps[block] = steps = list[Step]()
         for step in reversed(block.steps):
             if needed := tuple(name for name in step.outputs if name in self._host or name in self._device):
                 steps.insert(0, step)

@@ -104,11 +104,12 @@ class Members:
         if not all(isinstance(value, np.ndarray | Tensor) for value in given):
             raise Unfit("a value between two of them is not a tensor", is_lasting=True)
         form = (*[(value.dtype, len(value.shape)) for value in given], *[(size.dtype, size.shape) for size in sizes])
-        if (forms := self.by_piece.get(piece)) is not None and (member := forms.get(form)) is not None:
+        if (member := self.by_piece.get(piece, {}).get(form)) is not None:
             return member
         with self._opening:
             self._check_open()
-            if form not in (forms := self.by_piece.setdefault(piece, {})):
+            forms = self.by_piece.setdefault(piece, {})
+            if form not in forms:
                 if len(forms) >= _MOST_FORMS:
                     raise Unfit("the ranks of the values between them keep changing")
                 values = zip((*piece.inputs, *piece.sizes), (*given, *sizes), strict=True)

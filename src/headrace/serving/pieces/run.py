@@ -32,7 +32,8 @@ class Value:
     __slots__ = ("array", "tensor")
 
     def __init__(self, value: Any) -> None:
-        self.tensor, self.array = (value, None) if isinstance(value, Tensor) else (None, value)
+        self.tensor: Any = value if isinstance(value, Tensor) else None
+        self.array: Any = value if self.tensor is None else None
 
     def nearest(self) -> Any:
         """For a reader on the device."""

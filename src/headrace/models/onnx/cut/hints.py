@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from headrace.models.onnx.capturable import SIZES
+from headrace.models.onnx.cut.flow import is_heavy
 from headrace.models.onnx.specialise.guards import DECIDING
 
 _GROWING = {"Range", "ConstantOfShape", "Expand", "Tile"}
@@ -10,7 +11,7 @@ _ASSEMBLING = {"Concat", "Unsqueeze", "Squeeze", "Reshape", "Identity", "Where",
 _ONE_OPERAND = {"Unsqueeze", "Squeeze", "Reshape"}
 _ROUNDING = {"Ceil", "Floor", "Round"}
 _COUNTING = {*_ASSEMBLING, "Cast", "Clip", "Max", "Add", "Mul", "Gather", "Slice", "CumSum", "ReduceSum", "ReduceMax"}
-_SELECTING = {"NonZero", "Compress"}
+_SELECTING = {"NonZero", "Compress", "NonMaxSuppression"}
 _LOGIC = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "And", "Or", "Not", "Cast", "Expand", "Unsqueeze"}
 _LONGEST_COUNT = 12
 
@@ -25,6 +26,8 @@ class Hints:
         """All that a bucket must work out in order to know a shape or a branch."""
         self.thresholds: set[ir.Node] = set()
         """The nodes that only make a mask for others to select by."""
+        self.before_selection: set[ir.Node] = set()
+        """The nodes from which only light ones lead to a selection."""
         parts = self.sizes
         for node in reversed(list(model.graph.all_nodes())):
             self._note_deciding(node)
@@ -33,8 +36,10 @@ class Hints:
             if node.op_type in _ASSEMBLING and node.outputs[0] in parts:
                 operands = _inputs(node, (0,) if node.op_type in _ONE_OPERAND else range(len(node.inputs)))
                 parts.update(dict.fromkeys(operands, parts.pop(node.outputs[0])))
-            users = node.outputs[0].consumers() if node.op_type in _LOGIC else ()
-            if users and all(user.op_type in _SELECTING or user in self.thresholds for user in users):
+            users = [user for value in node.outputs for user in value.consumers()]
+            if node.op_type in _SELECTING or not (self.before_selection.isdisjoint(users) or is_heavy(node)):
+                self.before_selection.add(node)
+            if node.op_type in _LOGIC and users and all(user.op_type in _SELECTING or user in self.thresholds for user in users):
                 self.thresholds.add(node)
         self.counting = {node for size in parts for node in _since_rounding(size, _LONGEST_COUNT)}
         """The nodes from a rounding to a size, as from predicted durations to a number of frames."""

@@ -78,12 +78,10 @@ class _Noise:
     def nodes(self) -> Iterator[onnx.NodeProto]:
         node, op, get = self._node, self._op, self._attributes.get
         if node.op_type in _SHAPED:
-            shape = self._constant(get("shape"))
+            shape, size = self._constant(get("shape")), self._constant(math.prod(get("shape", ())))
         else:
-            shape = op("Shape", node.input[0])
-        streams = self._uniform(
-            self._constant(math.prod(get("shape", ()))) if not node.input else op("Size", node.input[0])
-        )
+            shape, size = op("Shape", node.input[0]), op("Size", node.input[0])
+        streams = self._uniform(size)
         values = op("Gather", streams, 0)
         if "Normal" in node.op_type:  # by Box and Muller's method
             radius = op("Sqrt", op("Mul", op("Log", values), -2.0))

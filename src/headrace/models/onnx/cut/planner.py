@@ -122,7 +122,9 @@ class _Planner:
             return _next(earliest, _CONTROL if self._is_control(node, follows_eager) else _EAGER)
         if follows_eager and not is_heavy(node):
             return earliest
-        # A duration that rounds the other way would fail a piece's check, so pieces end before the rounding.
+        # Scores that swap places, or a duration that rounds the other way, would fail a piece's check.
+        if node.op_type == "TopK" and node in self._hints.before_selection and self._is_data(node):
+            return _next(earliest, _EAGER)
         if node in self._hints.counting and self._is_data(node):
             return _next(earliest, _HOST)
         return _next(earliest, _CAPTURED)
@@ -181,12 +183,12 @@ class _Planner:
             first, second = (self.block(node.attributes[name].as_graph()) for name in ("then_branch", "else_branch"))
             return Branch(reason, self._need(_origin(reads(node)[0], is_condition=True)), (first, second), outputs)
         body = self.block(node.attributes["body"].as_graph())
-        limit, condition, *initial = [*node.inputs, *[None] * (2 - len(node.inputs))]
+        limit, condition = [*node.inputs, None, None][:2]
         return Loop(
             reason,
-            limit and self._need(_origin(limit)),
-            condition and self._need(_origin(condition, is_condition=True)),
-            tuple(self._need(_origin(value)) for value in initial if value is not None),
+            None if limit is None else self._need(_origin(limit)),
+            None if condition is None else self._need(_origin(condition, is_condition=True)),
+            tuple(self._need(_origin(value)) for value in node.inputs[2:] if value is not None),
             (body,),
             outputs,
         )

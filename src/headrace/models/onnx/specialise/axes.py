@@ -62,7 +62,7 @@ def find_selections(
     if not has_selections(model):
         return None
     trace, found = _studied(model, shapes, padded, guards, pause, True)
-    return found and trace.selections
+    return None if found is None else trace.selections
 
 
 def _studied(
