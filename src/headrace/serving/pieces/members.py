@@ -44,6 +44,7 @@ class Member:
         self.piece, self.router = piece, router
         self._model = model if piece.sizes else b""
         self._footprint: Footprint | None = None
+        self._random = np.random.default_rng()
 
     def made_inputs(self, given: Sequence[Any], sizes: Sequence[Array], budget: SharedBudget) -> list[Array]:
         """Those that follow the given ones: one of each length among the sizes, and then fresh seeds."""
@@ -55,7 +56,7 @@ class Member:
             self._check_memory([value.shape for value in given] + shapes, int(longest), budget)
         made: list[Array] = [np.zeros(shape, np.uint8) for shape in shapes]
         if self.piece.seeds is not None:
-            made.append(_random.integers(1, PRIME, self.piece.seeds, np.int64))
+            made.append(self._random.integers(1, PRIME, self.piece.seeds, np.int64))
         return made
 
     def _check_memory(self, shapes: list[Shape], longest: int, budget: SharedBudget) -> None:
@@ -71,16 +72,6 @@ class Member:
                 f"the model predicts a size of {longest:,} for this request, which needs {need}, and {budget.name} "
                 f"allows {format_bytes(budget.limit - budget.weight_bytes)}; send less or raise memory_limit"
             )
-
-
-class _Random(threading.local):
-    """A generator for each thread, seeded by the system."""
-
-    def __init__(self) -> None:
-        self.integers = np.random.default_rng().integers
-
-
-_random = _Random()
 
 
 class Members:
@@ -143,19 +134,20 @@ class Members:
         return Member(piece, router, model)
 
     def _open_router(self, piece: Piece, model: bytes) -> Router:
-        options, recipe = self._options, self._recipe
+        options = self._options
         unnamed = replace(options, named={}, pad={}, lossy=False, auto=options.auto or bool(options.named))
         if piece.kind is Kind.HOST:
             alone = replace(unnamed, graphs=False, memory_limit=None)
             return Router(model, Device("cpu"), alone, "onnxruntime", {"intra_op_num_threads": 1}, None)
         if piece.kind is Kind.EAGER:
-            options = replace(unnamed, graphs=False)
-        elif options.named:
+            return self._on_device(model, replace(unnamed, graphs=False))
+        if options.named and not piece.sizes:
             with suppress(InputError):  # the user's sizes hold for a piece that has the inputs which they name
-                return Router(model, self._device, options, recipe.engine, recipe.settings, None, self._budget.share)
-            options = unnamed
-        else:
-            options = unnamed
+                return self._on_device(model, options)
+        return self._on_device(model, unnamed)
+
+    def _on_device(self, model: Any, options: Options) -> Router:
+        recipe = self._recipe
         return Router(model, self._device, options, recipe.engine, recipe.settings, None, self._budget.share)
 
     def open_whole(self) -> Router:
@@ -163,11 +155,7 @@ class Members:
         if self.whole is None:
             with self._opening:
                 self._check_open()
-                model, engine, settings, _ = self._recipe
-                options = replace(self._options, graphs=False)
-                self.whole = self.whole or Router(
-                    model, self._device, options, engine, settings, None, self._budget.share
-                )
+                self.whole = self.whole or self._on_device(self._recipe.model, replace(self._options, graphs=False))
         return self.whole
 
     def _check_open(self) -> None:

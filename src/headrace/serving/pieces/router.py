@@ -48,7 +48,8 @@ class PiecesRouter(Router):
         self._idle_streams: deque[Stream] = deque()
         self._unfit: Unfit | None = None
         self._rivals: rivals.Rivals | None = None
-        if self.fallback is not None and self.traits.weight_bytes <= rivals.LARGEST_WEIGHTS:
+        is_small = self.traits.weight_bytes <= rivals.LARGEST_WEIGHTS
+        if self.fallback is not None and is_small and not self.scheduler.only_in_warmup:
             calls = {"on the CPU": backend.run_on_cpu} | (
                 {} if whole.traits.replans else {"on the device": backend.run}
             )

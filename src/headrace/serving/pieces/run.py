@@ -22,6 +22,7 @@ from headrace.serving.pieces.shares import SharedBudget
 
 _LARGEST_FOR_THE_HOST = 4 << 20
 """An eager piece with larger inputs stays on the device, whichever is quicker at the work itself."""
+_LARGEST_RESENT = 64 << 10
 Observer = Callable[[Member, list[Any]], None]
 """Is shown each piece with its inputs."""
 
@@ -111,17 +112,28 @@ class Run:
     def _loop(self, loop: Loop) -> list[Value]:
         values, (body,), carried = self._values, loop.blocks, [self._values[name] for name in loop.initial]
         limit = None if loop.limit is None else self._number(values[loop.limit])
-        condition = Value(np.array(True)) if loop.condition is None else values[loop.condition]
+        holds = loop.condition is None or self._number(values[loop.condition])
+        condition = Value(np.full(loop.shapes[1], holds, bool))
+        self._upload_once(body)
         rows: list[list[Value]] = [[] for _ in body.outputs[1 + len(carried) :]]
         for turn in count() if limit is None else range(limit):
             if not self._number(condition):
                 break
-            values.update(zip(body.inputs, [Value(np.array(turn, np.int64)), condition, *carried], strict=True))
+            values.update(
+                zip(body.inputs, [Value(np.full(loop.shapes[0], turn, np.int64)), condition, *carried], strict=True)
+            )
             condition, *outputs = self._block(body)
             carried = outputs[: len(carried)]
             for row, output in zip(rows, outputs[len(carried) :], strict=True):
                 row.append(output)
         return carried + [self._stack([value.nearest() for value in row]) for row in rows]
+
+    def _upload_once(self, body: Block) -> None:
+        """The large arrays that each turn would otherwise send again."""
+        for name in {name for piece in body.pieces() if piece.kind is Kind.CAPTURED for name in piece.inputs}:
+            value = self._values.get(name, _UNWANTED)
+            if value.tensor is None and getattr(value.array, "nbytes", 0) >= _LARGEST_RESENT:
+                value.tensor = self._device.upload(value.array, self._stream)
 
     def _stack(self, parts: Sequence[Any]) -> Value:
         if not parts:

@@ -39,7 +39,11 @@ class Hints:
             users = [user for value in node.outputs for user in value.consumers()]
             if node.op_type in _SELECTING or not (self.before_selection.isdisjoint(users) or is_heavy(node)):
                 self.before_selection.add(node)
-            if node.op_type in _LOGIC and users and all(user.op_type in _SELECTING or user in self.thresholds for user in users):
+            if (
+                node.op_type in _LOGIC
+                and users
+                and all(user.op_type in _SELECTING or user in self.thresholds for user in users)
+            ):
                 self.thresholds.add(node)
         self.counting = {node for size in parts for node in _since_rounding(size, _LONGEST_COUNT)}
         """The nodes from a rounding to a size, as from predicted durations to a number of frames."""

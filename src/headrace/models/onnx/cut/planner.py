@@ -182,7 +182,7 @@ class _Planner:
         if node.op_type == "If":
             first, second = (self.block(node.attributes[name].as_graph()) for name in ("then_branch", "else_branch"))
             return Branch(reason, self._need(_origin(reads(node)[0], is_condition=True)), (first, second), outputs)
-        body = self.block(node.attributes["body"].as_graph())
+        body = self.block(graph := node.attributes["body"].as_graph())
         limit, condition = [*node.inputs, None, None][:2]
         return Loop(
             reason,
@@ -191,6 +191,7 @@ class _Planner:
             tuple(self._need(_origin(value)) for value in node.inputs[2:] if value is not None),
             (body,),
             outputs,
+            tuple((1,) if value.shape else () for value in graph.inputs[:2]),
         )
 
     def _piece(self, place: int, own: list[ir.Node], following: Step | None) -> Piece:

@@ -77,6 +77,8 @@ class Loop:
     initial: tuple[str, ...]
     blocks: tuple[Block]
     outputs: tuple[str, ...]
+    shapes: tuple[Shape, ...]
+    """Of the turn's number and of the condition. The engine gives a body a vector of one where it declares that."""
 
 
 Step = Piece | Branch | Loop
