@@ -47,7 +47,7 @@ def test_two_operators_two_turns_and_two_sessions_draw_different_noise(device):
     for _ in range(2):
         with open_session(source, device) as session:
             session.warmup(feed)
-            draws.update(turn.tobytes() for name in "ab" for turn in session.run(feed)[name])
+            draws.update(turn.tobytes() for each in session.run(feed, ["a", "b"]).values() for turn in each)
             assert session.stats()["replays"] == 1
     assert len(draws) == 16
 

@@ -49,7 +49,7 @@ def test_requests_are_right_while_their_pieces_are_built(device, name):
     source, feeds = CASES[name]
     expected = [plain(source, device)(feed) for feed in feeds]
     with open_session(source, device) as session, ThreadPoolExecutor(3) as threads:
-        for _ in range(2):
+        for _ in range(4):
             for each in (session.map(feeds * 2), threads.map(session.run, feeds * 2)):
                 for results, wanted in zip(each, expected * 2, strict=True):
                     assert_same(results, wanted, TOLERANCE)
@@ -71,8 +71,7 @@ def test_requests_are_right_while_their_pieces_are_built(device, name):
 def test_the_host_waits_only_where_it_must_read(device, source, feed, waits):
     with warm(source, device, [feed]) as session, device.driver.counting() as calls:
         grown = counted(session, lambda: session.run(feed))
-    assert (grown["host_waits"], grown["downloads"], grown["allocations"]) == (waits, waits, 0)
-    assert grown["replays"] == 1 and not calls["allocate"]
+    assert (grown["host_waits"], grown["downloads"], grown["replays"], calls["allocate"]) == (waits, waits, 1, 0)
 
 
 def test_only_the_durations_come_down_between_the_pieces_of_speech():
@@ -134,8 +133,8 @@ def test_the_pieces_share_one_limit_and_hold_the_weights_once(cpu):
         assert cpu.driver.memory()[0] < 2 * w.nbytes * 1.3
         for count in (8, 30, 60, 120, 250, 400):
             session.warmup({"x": floats(count, 512, seed=count)})
-            stats = session.stats()
-            assert stats["device_bytes"] + stats["pinned_bytes"] <= limit
+            session.warmup()
+            assert session.stats()["device_bytes"] + session.router.pools.pinned.limit <= limit
         assert "leaves no room" in session.explain() or "evicted" in session.explain()
 
 

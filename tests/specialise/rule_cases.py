@@ -278,6 +278,12 @@ MOVED = {
 """They read the true sizes on the device in other ways."""
 
 FREE = {
+    "column written by ScatterND": case(
+        f"{COUNTERS} grid = Add(down, two); s = Shape(grid); c = Expand(two, s); p = Expand(down, s);"
+        "a = Unsqueeze(p, rest); d = Unsqueeze(c, rest); i = Concat<axis=-1>(a, d); v = Unsqueeze(u, one);"
+        "y = ScatterND(z, i, v)",
+        "float[B,T] x, float[B,4,T] z, float[B,T] u",
+    ),
     **READ_IN_PLACE,
     "sequence": case(
         "q = SplitToSequence<axis=2, keepdims=0>(x); p = SequenceAt(q, s1); e = SequenceEmpty();"

@@ -1,7 +1,7 @@
 """A router whose requests run through the pieces of its model."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
@@ -18,7 +18,7 @@ from headrace.runtime.request import Want, on_host
 from headrace.runtime.route import COUNTS, Route
 from headrace.serving.pieces import Recipe, account, rivals
 from headrace.serving.pieces.demand import Demand
-from headrace.serving.pieces.members import Member, Members, Unfit, stand_ins
+from headrace.serving.pieces.members import Members, Unfit, stand_ins
 from headrace.serving.pieces.run import Observer, Run
 from headrace.serving.pieces.shares import SharedBudget
 from headrace.serving.pieces.whole import WholeBackend
@@ -79,7 +79,9 @@ class PiecesRouter(Router):
             return self._start_whole(feed, want, caller_stream, blocks)
         if self._only is not None:
             with suppress(Unfit):  # `_finish` meets it again
-                return self._start_only(self._only, feed, given, want, caller_stream, blocks)
+                router, feed = self._for_only(self._only, feed, given)
+                self.requests += 1
+                return router.start(feed, want, caller_stream, blocks)
         if producers or not blocks:
             # The caller may overwrite its inputs once we return. Copying a tensor also holds up its producer.
             given = {
@@ -110,15 +112,11 @@ class PiecesRouter(Router):
         self._count(Route.EAGER)
         return pending
 
-    def _start_only(
-        self, piece: Piece, feed: Any, given: Mapping[str, Any], want: Want, caller_stream: Stream | None, blocks: bool
-    ) -> Pending:
+    def _for_only(self, piece: Piece, feed: Any, given: Mapping[str, Any]) -> tuple[Router, dict[str, Any]]:
+        """The router of the model's only piece, and its feed."""
         member = self._members.get(piece, [given[name] for name in piece.inputs], ())
         values = [feed[name] for name in piece.inputs] + member.made_inputs((), (), self.budget)
-        self.requests += 1
-        return member.router.start(
-            dict(zip(member.router.intake.names, values, strict=True)), want, caller_stream, blocks
-        )
+        return member.router, dict(zip(member.router.intake.names, values, strict=True))
 
     def _count(self, route: Route) -> None:
         self.requests += 1
@@ -181,27 +179,34 @@ class PiecesRouter(Router):
         """Only a run shows the shapes that reach a piece. A second run leaves in the pools what a request takes."""
         samples: defaultdict[Router, dict[object, dict[str, Any]]] = defaultdict(dict)
 
-        def note(member: Member, values: list[Any]) -> None:
-            router = member.router
-            if member.piece.kind is Kind.CAPTURED and len(samples[router]) < _MOST_WARMED_SHAPES:
-                values = [on_host(value) for value in values]
-                key = tuple(value.shape for value in values), router.table.guards.read(values)
-                samples[router].setdefault(key, dict(zip(router.intake.names, values, strict=True)))
+        def note(router: Router, values: Iterable[Any]) -> None:
+            if len(samples[router]) < _MOST_WARMED_SHAPES:
+                arrays = [on_host(value) for value in values]
+                key = tuple(array.shape for array in arrays), router.table.guards.read(arrays)
+                samples[router].setdefault(key, dict(zip(router.intake.names, arrays, strict=True)))
 
         given = [self.intake.on_host(feed) for feed in feeds]
         for observer in (note, lambda *_: None):
             for values in given:
-                try:
-                    if self.needs_plain(values):
-                        raise Unfit("a request gives an optional input")
-                    self._run_pieces(values, want, None, observer)
-                except Unfit:
-                    warm_up(self._members.open_whole(), [values], want)
-                except EngineError as error:
-                    self.blame(values, error)
+                self._rehearse(values, want, observer)
             for router in self._members.routers():
                 names = router.traits.output_names
                 warm_up(router, samples.pop(router, {}).values(), Want(names, names, ()))
+                router.scheduler.keep_within_limit()
+
+    def _rehearse(self, given: dict[str, Any], want: Want, observer: Observer) -> None:
+        try:
+            if self.needs_plain(given):
+                raise Unfit("a request gives an optional input")
+            if self._only is None:
+                self._run_pieces(given, want, None, observer)
+            else:
+                router, feed = self._for_only(self._only, given, given)
+                observer(router, feed.values())
+        except Unfit:
+            warm_up(self._members.open_whole(), [given], want)
+        except EngineError as error:
+            self.blame(given, error)
 
     def stats(self, of_one: Callable[[Router], dict[str, int]]) -> dict[str, int]:
         own = of_one(self)

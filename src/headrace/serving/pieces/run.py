@@ -1,6 +1,6 @@
 """One request's way through the pieces. All its work on the device is on one stream."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
 from time import perf_counter
 from typing import Any
@@ -19,12 +19,13 @@ from headrace.runtime.route import Route
 from headrace.serving.pieces.demand import Demand
 from headrace.serving.pieces.members import Member, Members, Unfit
 from headrace.serving.pieces.shares import SharedBudget
+from headrace.serving.router import Router
 
 _LARGEST_FOR_THE_HOST = 4 << 20
 """An eager piece with larger inputs stays on the device, whichever is quicker at the work itself."""
 _LARGEST_RESENT = 64 << 10
-Observer = Callable[[Member, list[Any]], None]
-"""Is shown each piece with its inputs."""
+Observer = Callable[[Router, Iterable[Any]], None]
+"""Is shown the router and the inputs of each captured piece."""
 
 
 class Value:
@@ -162,10 +163,10 @@ class Run:
         else:
             on_device = [index for index, value in enumerate(given) if isinstance(value, Tensor)]
             request = Request(given + made, want, on_device, self._stream, bool(want.host))
-        if self._observer is not None:
-            self._observer(member, request.values)
         pending = router.start_planned(plan, request)
         if piece.kind is Kind.CAPTURED:
+            if self._observer is not None:
+                self._observer(router, request.values)
             self.routes.add(plan.routes[request.is_host_to_host])
             self.is_padded |= plan.is_padded and plan.compiled is not None
         if isinstance(pending, OnDevice):
