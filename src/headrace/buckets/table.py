@@ -45,7 +45,8 @@ class Table:
         self.varied: set[Member] = set()
         self._traits, self._is_host = traits, is_host
         self._names = [spec.name for spec in padding.specs]
-        self._itemsizes = [spec.dtype.itemsize if spec.dtype else 0 for spec in padding.specs]
+        self.itemsizes = [spec.dtype.itemsize if spec.dtype else 0 for spec in padding.specs]
+        """Bytes stand for a bucket's work, so an input that is only a length may be given more."""
         self._largest: tuple[Shape, ...] | None = None
         self._largest_bytes = 0
         self._most = max(64, min(_MOST_RECORDS, _MOST_RECORDED_INPUTS // max(1, len(self._names))))
@@ -223,7 +224,7 @@ class Table:
         return per_byte * (bucket.nbytes - wanted.nbytes) + saved_masks
 
     def _bytes(self, shapes: Sequence[Shape]) -> int:
-        return sum(prod(shape) * itemsize for shape, itemsize in zip(shapes, self._itemsizes, strict=True))
+        return sum(prod(shape) * itemsize for shape, itemsize in zip(shapes, self.itemsizes, strict=True))
 
     def bucket(self, key: Key) -> Bucket:
         if (bucket := self.buckets.get(key)) is not None:
