@@ -25,6 +25,8 @@ from headrace.shapes.specs import Array, Shape, format_bytes
 
 _MOST_FORMS = 4
 _MOST_LENGTHS = 16
+_WORK_PER_ROW = 4096
+"""The bytes of input that each row of a predicted length counts for, when buckets are compared."""
 _BYTES_PER_ROW, _BYTES_PER_PAIR = 1 << 20, 64
 """More than a model is likely to need for each row of a predicted length, and for each pair of rows."""
 
@@ -124,7 +126,9 @@ class Members:
                 assert isinstance(router.budget, Share)
                 router.budget.builds = True
                 last = len(router.intake.names) - (piece.seeds is not None)
-                router.table.varied.update((index, 0) for index in range(len(piece.inputs), last))  # the lengths
+                for index in range(len(piece.inputs), last):  # the lengths, which are padded from the start
+                    router.table.varied.add((index, 0))
+                    router.table.itemsizes[index] = _WORK_PER_ROW
                 self._recipe.resume(router, model)
             else:
                 router.table.limits = router.table.limits._replace(obstacle=piece.reason)
