@@ -32,14 +32,14 @@ class _Times:
 class _Timed(Pending):
     """A request that notes its time if it ends well."""
 
-    def __init__(self, pending: Pending, started: float, seconds: deque[float]) -> None:
-        self._pending, self._started, self._seconds = pending, started, seconds
+    def __init__(self, pending: Pending, started: float, times: dict[Route | None, _Times]) -> None:
+        self._pending, self._started, self._times = pending, started, times
         self.done, self.nbytes, self.waits = pending.done, pending.nbytes, pending.waits
         self.tensors, self.place = pending.tensors, pending.place
 
     def finish(self) -> Results:
         results = self._pending.finish()
-        self._seconds.append(perf_counter() - self._started)
+        self._times[self._pending.route].seconds.append(perf_counter() - self._started)
         return results
 
 
@@ -60,7 +60,7 @@ class Latencies:
         seconds = times.seconds
         times.countdown = _STEP - 1 if len(seconds) == _KEPT else 0
         if pending.future is None:
-            return _Timed(pending, started, seconds)
+            return _Timed(pending, started, self._times)
 
         def note(future: concurrent.futures.Future[Results]) -> None:
             if not future.cancelled() and future.exception() is None:
