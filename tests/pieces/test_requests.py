@@ -2,13 +2,16 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import headrace as hr
 from headrace.buckets.builder import builder
+from headrace.runtime.fallback import Fallback
 from headrace.serving.pieces import rivals
+from headrace.serving.pieces.members import Members
 from tests.models import add_one, assert_same, counted, floats, open_session, plain
 from tests.pieces import cases
 from tests.pieces.cases import CASES, DETECTOR, SPEECH, made, picture, rows, sentence, turns
@@ -252,6 +255,29 @@ def test_a_restart_builds_each_pieces_buckets_ahead(cpu, tmp_path):
             session.warmup(*[picture()] * (not is_restart))
             session.run(picture())
             assert session.stats()["replays"] == 1
+
+
+@pytest.mark.parametrize("name", ["detector", "speech", "two stages"])
+def test_a_piece_with_no_graph_may_go_from_host_to_host(cpu, monkeypatch, name):
+    """As on a GPU, where each such piece has a choice of ways, and a convolution would be slow on a new shape."""
+    on_device, (source, feeds) = Members._on_device, CASES[name]
+
+    def with_a_choice(*arguments):
+        router = on_device(*arguments)
+        router.traits = router.backend.traits = replace(router.traits, replans=True)
+        router.fallback = Fallback(router.backend, router.scheduler.is_idle, router.scheduler.add_job)
+        return router
+
+    monkeypatch.setattr(Members, "_on_device", with_a_choice)
+    with open_session(source, cpu) as session:
+        assert_same(session.run(feeds[0]), plain(source)(feeds[0]), TOLERANCE)
+        assert (session.stats()["cold_runs"], session.stats()["cpu_runs"]) == (1, 1)
+        session.warmup(*feeds)
+        for feed in feeds:
+            for to in ("host", "device"):
+                assert_same(session.run(feed, to=to), plain(source)(feed), TOLERANCE)
+        grown = counted(session, lambda: session.run(feeds[0]))
+    assert (grown["replays"], grown["host_waits"]) == (1, 1 if name == "detector" else 2)
 
 
 def test_a_model_that_is_quicker_whole_is_not_run_in_pieces(cpu, monkeypatch):

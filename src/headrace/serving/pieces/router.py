@@ -12,7 +12,7 @@ from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.errors import EngineError
 from headrace.models.onnx.cut import Cut, Kind, Piece
-from headrace.runtime.pending import OnThread, Pending, Results, settled
+from headrace.runtime.pending import Pending, Results
 from headrace.runtime.plain import call_engine
 from headrace.runtime.request import Want, on_host
 from headrace.runtime.route import COUNTS, Route
@@ -28,6 +28,19 @@ from headrace.shapes.specs import Shape
 
 _MOST_WANTS = _MOST_WARMED_SHAPES = 64
 _MOST_SHAPES = 4096
+
+
+class _InPieces(Pending):
+    """A request that occupies the thread that finishes it, and that knows its route only then."""
+
+    def __init__(self, work: Callable[[], tuple[Results, Route]], nbytes: int) -> None:
+        self._work, self.nbytes = work, nbytes
+        self._results: Results | None = None
+
+    def finish(self) -> Results:
+        if self._results is None:
+            self._results, self.route = self._work()
+        return self._results
 
 
 class PiecesRouter(Router):
@@ -88,9 +101,10 @@ class PiecesRouter(Router):
                 name: self._own_copy(feed[name], caller_stream) if isinstance(value, Tensor) else value.copy()
                 for name, value in given.items()
             }
+        pending = _InPieces(partial(self._finish, given, want, caller_stream if blocks else None, nbytes), nbytes)
         if blocks:
-            return settled(self._finish(given, want, caller_stream, nbytes))
-        return OnThread(partial(self._finish, given, want, None, nbytes), nbytes)
+            pending.finish()  # now, since the caller's stream must have all the work before what is queued next
+        return pending
 
     def _take(self, feed: Any, caller_stream: Stream | None) -> tuple[dict[str, Any], int, list[Stream]]:
         """The values, their bytes, and the streams of other libraries that are making them."""
@@ -122,7 +136,9 @@ class PiecesRouter(Router):
         self.requests += 1
         self.counts[route] += 1
 
-    def _finish(self, given: dict[str, Any], want: Want, caller_stream: Stream | None, nbytes: int) -> Results:
+    def _finish(
+        self, given: dict[str, Any], want: Want, caller_stream: Stream | None, nbytes: int
+    ) -> tuple[Results, Route]:
         is_host_to_host = caller_stream is None and not want.device and Tensor not in map(type, given.values())
         others, started = self._rivals if is_host_to_host else None, perf_counter()
         try:
@@ -132,14 +148,14 @@ class PiecesRouter(Router):
                 way, (results, route) = None, self._run_pieces(given, want, caller_stream)
         except Unfit as unfit:
             self._unfit = unfit
-            return self._start_whole(given, want, caller_stream, True).finish()
+            return self._start_whole(given, want, caller_stream, True).finish(), Route.EAGER
         except EngineError as error:
             self._count(Route.EAGER)
             self.blame(given, error)
         self._count(route)
         if others is not None and (way is not None or route is Route.REPLAY):
             others.note(way, given, want, nbytes, perf_counter() - started)
-        return results
+        return results, route
 
     def _run_pieces(
         self, given: Mapping[str, Any], want: Want, caller_stream: Stream | None, observer: Observer | None = None

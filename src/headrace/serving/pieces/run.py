@@ -59,7 +59,7 @@ class Run:
         self._values: dict[str, Value] = {}
         self._unawaited: list[Event] = []
         """On the CPU only a piece's own event carries its failure. On a GPU every later call fails too."""
-        self.routes: set[Route] = set()
+        self.routes: set[Route | None] = set()
         self.is_padded = False
         self.takes_arrays: dict[Piece, bool] = {}
         """For each eager piece, whether its inputs suited the host."""
@@ -167,7 +167,7 @@ class Run:
         if piece.kind is Kind.CAPTURED:
             if self._observer is not None:
                 self._observer(router, request.values)
-            self.routes.add(plan.routes[request.is_host_to_host])
+            self.routes.add(pending.route)
             self.is_padded |= plan.is_padded and plan.compiled is not None
         if isinstance(pending, OnDevice):
             self._collect(pending, request.want)
