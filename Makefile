@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 OLDEST_ENGINE := $(shell sed -n 's/^cpu = .*onnxruntime>=\([0-9.]*\).*/\1/p' pyproject.toml)
 ENGINE_TESTS := tests/test_engine_version.py tests/engines/test_ort_*.py tests/session/test_shapes.py \
 	tests/session/test_inputs.py tests/session/test_masked_buckets.py \
-	tests/dropin/test_inference_session.py tests/dropin/test_install.py
+	tests/dropin/test_inference_session.py tests/dropin/test_binding.py tests/dropin/test_install.py
 EXPORTER := optimum-onnx==0.1.0 optimum==2.3.1 transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 \
 	sentence-transformers==5.7.0
 

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from headrace.device.stream import Event, Stream
     from headrace.device.tensor import Tensor
     from headrace.drivers import devices
+    from headrace.dropin import install, uninstall
     from headrace.dropin.inference_session import InferenceSession
-    from headrace.dropin.swap import install, uninstall
     from headrace.pipeline import Pipeline
     from headrace.serving.futures import Future
     from headrace.session.session import Session
@@ -76,10 +76,10 @@ _HOMES = {
     "check": "check.checker",
     "copy": "device.device",
     "devices": "drivers",
-    "install": "dropin.swap",
+    "install": "dropin",
     "trace": "check.timeline",
     "tune": "tune.tuner",
-    "uninstall": "dropin.swap",
+    "uninstall": "dropin",
 }
 
 # Loading a package sets its name here, but only once. So these two, which load nothing, do it now and give it up.

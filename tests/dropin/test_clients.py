@@ -63,8 +63,8 @@ def test_fastembed_embeds_the_same(target, tmp_path):
     for embeddings in until_replayed(open_embedder()):
         passes += 1
         np.testing.assert_allclose(embeddings, expected, atol=2e-3 if on_gpu else 1e-6, strict=True)
-    # It asks to shrink the arena once after loading, and that request is ONNX Runtime's.
-    assert (counts("requests"), counts("passed_on")) == ([2 * passes - 1], [1]) and counts("replays")[0] >= 2
+    # Its first call also asks to shrink the arena.
+    assert (counts("requests"), counts("passed_on")) == ([2 * passes], [0]) and counts("replays")[0] >= 2
 
 
 def vowels(seconds=2, rate=16000):

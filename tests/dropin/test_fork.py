@@ -40,3 +40,18 @@ def test_a_child_answers_whatever_locks_its_parents_threads_held():
         print(served.run(None, feed)[0].max(), served.stats()["replays"])
     """
     assert run_program(program, "cpu") == "2.0 True\n2.0 True\n0\n2.0 2\n"
+
+
+def test_a_session_that_was_only_loaded_and_warmed_is_opened_again_in_each_child():
+    program = """
+        import onnxruntime as ort
+        hr.install("cpu", graphs=True)
+        session = ort.InferenceSession(add_one())
+        session.warmup(filled(1))
+        if not os.fork():
+            session.warmup(filled(1))
+            print(session.run(None, filled(2))[0].max(), session.stats()["replays"], flush=True)
+            os._exit(0)
+        print(os.wait()[1])
+    """
+    assert run_program(program, "cpu") == "3.0 1\n0\n"

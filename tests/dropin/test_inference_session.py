@@ -4,7 +4,9 @@ import gc
 import os
 import queue
 import time
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from threading import current_thread
 
 import numpy as np
 import onnx
@@ -13,36 +15,19 @@ import pytest
 
 import headrace as hr
 from headrace.dropin import accelerator, summaries
+from tests.dropin.compare import failure, has_own_session
 from tests.models import DEPTHWISE, EXACT, GEMM, ONE, add_one, floats, model
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 TWO = model("(float[n, 4] x) => (float[n, 4] y, float[n, 4] z) { y = Add(x, one) z = Neg(x) }", one=ONE)
 FEED = {"x": floats(2, 4)}
-
-
-@pytest.fixture
-def pair(target):
-    """Makes ours and the plain one from the same arguments."""
-    providers = [CPU] if target["device"] == "cpu" else [(CUDA, EXACT)]
-
-    def make(source, options=None, **keywords):
-        ours = hr.InferenceSession(source, options, providers, headrace=target | {"cold": "device"}, **keywords)
-        return ours, ort.InferenceSession(source, options, providers, **keywords)
-
-    return make
+FOR_THE_OWN_SESSION = {"x": [[True] * 4]}
 
 
 def assert_same(actual, expected):
     assert type(actual) is list and len(actual) == len(expected)
     for value, wanted in zip(actual, expected, strict=True):
         np.testing.assert_allclose(value, wanted, atol=1e-5, strict=True)
-
-
-def failure(call, *arguments):
-    with pytest.raises(Exception) as caught:
-        call(*arguments)
-    assert caught.value.__context__ is None
-    return caught.type, str(caught.value)
 
 
 def with_entry(key, value="1"):
@@ -66,7 +51,43 @@ def test_each_form_of_model_replays_with_the_same_getters(pair, form, tmp_path):
     assert ours.stats()["replays"] == 1 and isinstance(ours, ort.InferenceSession)
     for getter in ("get_inputs", "get_outputs", "get_providers", "get_provider_options"):
         assert list(map(str, getattr(ours, getter)())) == list(map(str, getattr(plain, getter)()))
-    assert ours.get_modelmeta().graph_name == "g"
+    assert ours.get_modelmeta().graph_name == "g" and not has_own_session(ours)
+
+
+def test_the_getters_tell_what_the_engine_knows_after_optimising(pair):
+    proto = onnx.load_from_string(
+        model(
+            """(float[n, 4] x, int64 k, bool[] any, float[1] w) => (float[n, wide] y, int64 k, bool[] b, bfloat16[] h) {
+                to = Add(first, second)  z = Add(x, w)  y = Reshape(z, to)  b = Not(any)  h = Cast<to = 16>(x)
+            }""",
+            first=[-1, 1],
+            second=[0, 1],
+            w=[ONE],
+        )
+    )
+    proto.producer_name, proto.model_version, proto.doc_string, proto.graph.doc_string = "maker", 7, "A", "B"
+    onnx.helper.set_model_props(proto, {"character": "a\nä"})
+    ours, plain = pair(proto.SerializeToString())
+    for getter in ("get_inputs", "get_outputs", "get_overridable_initializers"):
+        assert list(map(str, getattr(ours, getter)())) == list(map(str, getattr(plain, getter)()))
+    for name in (name for name in dir(plain.get_modelmeta()) if name[0] != "_"):
+        assert getattr(ours.get_modelmeta(), name) == getattr(plain.get_modelmeta(), name)
+    assert ours.get_outputs()[0].shape == ["n", 2] and not has_own_session(ours)
+    assert ours.get_tuning_results() == plain.get_tuning_results() and has_own_session(ours)
+    assert "a second time" in ours.explain()
+
+
+def test_a_feed_may_be_any_dict_and_hold_none(pair):
+    ours, plain = pair(GEMM)
+    feed = OrderedDict(x=FEED["x"].view(np.recarray), speaker=None)
+    assert_same(ours.run(None, feed), plain.run(None, feed))
+    assert ours.stats()["requests"] == 1
+
+
+def test_a_model_that_draws_without_a_seed_is_served_with_fresh_numbers(pair):
+    ours, _ = pair(model("(float[n, 4] x) => (float[n, 4] y) { y = RandomNormalLike(x) }"))
+    ours.warmup(FEED)
+    assert len({ours.run(None, FEED)[0].tobytes() for _ in range(8)}) == ours.stats()["requests"] == 8
 
 
 @pytest.mark.parametrize("names", [None, [], ["z"], ["z", "y"], ("y",), ["y", "y"]])
@@ -78,7 +99,7 @@ def test_outputs_come_as_named(pair, names):
 
 @pytest.mark.parametrize(
     ("value", "served"),
-    [([[1, 2, 3, 4]], 1), ([[0.1, 2, 3, 4]], 1), (floats(4, 2).T, 1), (floats(0, 4), 1), ([[True] * 4], 0), (None, 0)],
+    [([[1, 2, 3, 4]], 1), ([[0.1, 2, 3, 4]], 1), (floats(4, 2).T, 1), (floats(0, 4), 1), ([[True] * 4], 0), (None, 1)],
 )
 def test_each_kind_of_value(pair, value, served):
     ours, plain = pair(GEMM)
@@ -104,7 +125,7 @@ def test_a_bad_request_raises_the_same_error_and_the_next_is_served(pair, names,
     ours, plain = pair(GEMM)
     assert failure(ours.run, names, feed) == failure(plain.run, names, feed)
     ours.run(None, FEED)
-    assert ours.stats()["requests"] == 1
+    assert ours.stats()["requests"] == 1 and not has_own_session(ours)
 
 
 def test_a_failure_inside_the_model_is_the_engines_own(pair):
@@ -163,30 +184,24 @@ def test_threads_share_one_headrace_session(pair):
     assert [int(y[0, 0]) for (y,) in results] == list(range(1, 65)) and ours.stats()["requests"] == 64
 
 
-def test_binding_opens_no_second_session(pair, monkeypatch):
-    opened = []
-    monkeypatch.setattr(hr.Session, "__init__", lambda *arguments, **_: opened.append(arguments))
-    ours, plain = pair(GEMM)
-    binding = ours.io_binding()
-    binding.bind_cpu_input("x", FEED["x"])
-    binding.bind_output("y")
-    ours.run_with_iobinding(binding)
-    assert_same(binding.copy_outputs_to_cpu(), plain.run(None, FEED))
-    assert not opened and ours.stats() == {} and "run() was not called" in ours.explain()
-
-
-def test_shrinking_the_arena_at_other_shapes_leaves_the_graph_intact(pair, target):
+def test_shrinking_the_arena_at_other_shapes_leaves_the_graph_intact(pair, target, monkeypatch):
     ours, plain = pair(DEPTHWISE)
     feed, shrink = {"x": floats(2, 4, 8, 8)}, ort.RunOptions()
     shrink.add_run_config_entry(
         "memory.enable_memory_arena_shrinkage", "gpu:0" if "cuda" in target["device"] else "cpu:0"
     )
     ours.warmup(feed)
+    backend, trims = ours._accelerator.session.router.backend, []
+    monkeypatch.setattr(backend, "trim", lambda trim=backend.trim: trims.append((current_thread(), trim())))
     for batch in (64, 1, 2):
         other = {"x": floats(batch, 4, 8, 8, seed=batch)}
         assert_same(ours.run(None, other, shrink), plain.run(None, other))
         assert_same(ours.run(None, feed, ort.RunOptions()), plain.run(None, feed))
-    assert (ours.stats()["replays"], ours.stats()["passed_on"]) == (3, 3) and "shrink" in ours.explain()
+    assert (ours.stats()["requests"], ours.stats()["passed_on"]) == (6, 0) and ours.stats()["replays"] >= 4
+    assert trims.count((current_thread(), None)) == ours.stats()["cold_runs"] > 0
+    shrink = ort.RunOptions()
+    shrink.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:7")
+    assert failure(ours.run, None, feed, shrink) == failure(plain.run, None, feed, shrink)
 
 
 def test_the_terminate_flag(pair):
@@ -270,11 +285,14 @@ RANDOM = model("(float[n, 4] x) => (float[n, 4] y) { y = RandomNormalLike<seed =
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_it_steps_aside_and_says_why(pair, source, options, keywords, reason, tmp_path, monkeypatch):
+def test_it_steps_aside_and_says_why(pair, source, options, keywords, reason, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     ours, plain = pair(source, options, **keywords)
-    assert_same(ours.run(None, FEED), plain.run(None, FEED))
-    assert ours.stats() == {} and reason in ours.explain()
+    for _ in range(2):
+        assert_same(ours.run(None, FEED), plain.run(None, FEED))
+    assert (ours.stats()["requests"], ours.stats()["passed_on"]) == (0, 2) and reason in ours.explain()
+    (warning,) = caplog.messages
+    assert reason in warning
     ours.end_profiling(), plain.end_profiling()
 
 
@@ -282,16 +300,23 @@ def test_the_engines_own_format_is_left_to_it(target, tmp_path):
     ort.InferenceSession(add_one(), with_attribute("optimized_model_filepath", path := str(tmp_path / "m.ort")), [CPU])
     ours = hr.InferenceSession(path, headrace=target)
     assert_same(ours.run(None, FEED), [FEED["x"] + 1])
-    assert ours.stats() == {} and "not an ONNX model" in ours.explain()
+    assert ours.stats()["passed_on"] == 1 and "not an ONNX model" in ours.explain()
 
 
-@pytest.mark.parametrize("change", ["replace", "remove"])
+@pytest.mark.parametrize("change", ["overwrite", "replace", "remove"])
 def test_a_file_that_changes_before_the_first_run(pair, change, tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(add_one())
     ours, _ = pair(path)
-    path.unlink() if change == "remove" else path.write_bytes(add_one().replace(b"Add", b"Sub"))
+    if change != "overwrite":
+        path.unlink()
+    if change != "remove":
+        path.write_bytes(add_one().replace(b"Add", b"Sub"))
     assert_same(ours.run(None, FEED), [FEED["x"] + 1])
-    assert "file has changed" in ours.explain()
+    if change == "overwrite":
+        with pytest.raises(hr.ModelError, match="changed since"):
+            ours.run(None, FOR_THE_OWN_SESSION)
+    else:
+        assert_same(ours.run(None, FOR_THE_OWN_SESSION), [np.float32([[2] * 4])])
 
 
 def test_weights_that_change_before_the_first_run(pair, tmp_path):
@@ -302,7 +327,8 @@ def test_weights_that_change_before_the_first_run(pair, tmp_path):
     (other := tmp_path / "other").write_bytes(bytes(weights.stat().st_size))
     other.replace(weights)
     assert_same(ours.run(None, FEED), plain.run(None, FEED))
-    assert "file has changed" in ours.explain()
+    with pytest.raises(hr.ModelError, match="changed since"):
+        ours.run(None, FOR_THE_OWN_SESSION)
 
 
 @pytest.mark.gpu
@@ -330,15 +356,16 @@ def test_set_providers_closes_the_session_and_the_device_still_overrides(pair):
     first = ours._accelerator.session
     ours.set_providers([CPU])
     ours.run(None, FEED)
-    assert ours.get_providers() == plain.get_providers() and ours.stats()["requests"] == 1
+    assert ours.get_providers() == sorted(plain.get_providers()) and ours.stats()["requests"] == 1
     with pytest.raises(hr.ClosedError):
         first.run(FEED)
 
 
-def test_an_explicit_cpu_provider_is_left_alone():
+def test_an_explicit_cpu_provider_is_left_alone(caplog):
     ours = hr.InferenceSession(add_one(), providers=[CPU])
     assert_same(ours.run(None, FEED), [FEED["x"] + 1])
     assert ours.get_providers() == [CPU] and ours.stats() == {} and "runs on the CPU" in ours.explain()
+    assert not caplog.text
 
 
 def test_a_dropped_session_is_closed_and_keeps_its_summary(pair):

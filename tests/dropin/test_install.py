@@ -9,6 +9,7 @@ import onnxruntime as ort
 import pytest
 
 import headrace as hr
+from headrace.dropin.swap import unmatched_patterns
 from tests.models import GEMM, floats
 
 ORIGINAL = ort.InferenceSession
@@ -128,3 +129,68 @@ threading.Thread(target=serve).start()
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "(2, 3)\n"), result.stderr
+
+
+@pytest.fixture
+def files(tmp_path):
+    for name in ("ocr/v6_rec.onnx", "ocr/v6_det.onnx", "text/model.onnx"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(GEMM)
+    return tmp_path
+
+
+def test_keywords_reach_the_models_whose_file_matches(target, files):
+    models = {"*_rec*.onnx": {"lanes": 2}, "text/*.onnx": {"lanes": 4}, "model.onnx": {"lanes": 3}, "ocr": {}}
+    hr.install(**target, lanes=1, models=models)
+    lanes = []
+    for source in (files / "ocr/v6_rec.onnx", files / "ocr/v6_det.onnx", files / "text/model.onnx", GEMM):
+        (session := ort.InferenceSession(source)).warmup(FEED)
+        lanes.append(session.stats()["lanes"])
+    assert lanes == [2, 1, 3, 1] and unmatched_patterns() == ["ocr"]
+
+
+@pytest.mark.parametrize(
+    ("models", "words"),
+    [
+        ({"*.onnx": {"lane": 2}}, r"models\['\*.onnx'\]: there is no keyword 'lane'"),
+        ({"*.onnx": {"lanes": 0}}, "lanes=0"),
+        ({"*.onnx": 2}, "use a dict of keywords"),
+        (["*.onnx"], "use a dict of keywords"),
+    ],
+)
+def test_bad_models_are_refused_at_once(models, words):
+    with pytest.raises(hr.InputError, match=words):
+        hr.install(models=models)
+    assert ort.InferenceSession is ORIGINAL
+
+
+def test_exec_reports_a_pattern_that_matched_nothing(files):
+    (files / "app.py").write_text("import onnxruntime\nonnxruntime.InferenceSession('ocr/v6_rec.onnx')")
+    command = ["-m", "headrace", "exec", "--summary", "--models", '{"*_rec*": {}, "*_cls*": {}}', "app.py"]
+    errors = subprocess.run([sys.executable, *command], cwd=files, capture_output=True, text=True, check=True).stderr
+    assert "'*_cls*' of `models` matched no" in errors and "*_rec*" not in errors
+
+
+@pytest.mark.parametrize(("buckets", "padded"), [({"width": [64]}, 0), ({"width": [64], "n": [8]}, 1)])
+def test_a_name_that_one_model_lacks_is_skipped_for_it(target, buckets, padded):
+    hr.install(**target, buckets=buckets, pad={"image": 1})
+    (session := ort.InferenceSession(GEMM)).warmup(FEED)
+    session.run(None, FEED)
+    assert (session.stats()["replays"], session.stats()["padded"]) == (1, padded)
+    assert "`buckets` names 'width'" in session.explain() and "`pad` names 'image'" in session.explain()
+
+
+@pytest.mark.parametrize("platform", ["win32", "darwin"])
+def test_on_another_system_the_program_is_left_as_it_is_with_one_warning(platform):
+    code = f"""
+import logging, os, sys, onnxruntime
+sys.platform, original = {platform!r}, onnxruntime.InferenceSession
+del os.register_at_fork, os.memfd_create, os.fork
+sys.modules["fcntl"] = None
+import headrace as hr
+hr.install(), hr.install("cuda", lanes=2)
+assert onnxruntime.InferenceSession is original
+hr.uninstall()
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (0, 1) and "needs Linux" in result.stderr

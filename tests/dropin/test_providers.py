@@ -51,7 +51,7 @@ def test_a_gpu_override_keeps_the_clients_cuda_options():
 def test_tensorrt_gets_staging_on_one_instance_without_padding_or_graphs():
     wishes = choice.Wishes(open_device("late"), {"graphs": True, "lanes": 4})  # the CPU provider stands in
     inherited = Inherited(ort.SessionOptions)
-    with open_twin(DEPTHWISE, None, 0, {TENSORRT: CACHED, CUDA: {}, CPU: {}}, inherited, wishes) as session:
+    with open_twin(DEPTHWISE, {TENSORRT: CACHED, CUDA: {}, CPU: {}}, inherited, wishes) as session:
         session.warmup({"x": floats(6, 4, 8, 8)})
         for batch in (5, 6, 5, 6, 5):
             feed = {"x": floats(batch, 4, 8, 8, seed=batch)}
@@ -155,3 +155,48 @@ def test_a_provider_that_fell_back_to_the_cpu_is_noticed(monkeypatch, caplog, fa
     assert all("fell back to the CPU" in text and words in text for text in (caplog.text, session.explain()))
     session.set_providers([CPU])
     assert "fell back" not in session.explain()
+
+
+@pytest.fixture
+def gpu_build(monkeypatch):
+    """A build for NVIDIA on a machine with a GPU, where TensorRT's libraries are missing."""
+
+    def missing(*_, **__):
+        raise RuntimeError("Please install TensorRT libraries")
+
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [TENSORRT, CUDA, choice.AZURE, CPU])
+    monkeypatch.setattr(choice, "OrtSession", missing)
+    monkeypatch.setattr(choice, "devices", lambda: ["cuda:0", "cpu"])
+    monkeypatch.setattr(choice, "load_cuda", lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("asked", "device", "given", "is_host_first"),
+    [
+        ([], None, [CUDA, CPU], False),
+        ([TENSORRT], None, [CUDA, CPU], True),
+        ([choice.AZURE], None, [CUDA, CPU], True),
+        ([TENSORRT, CUDA, CPU], None, [CUDA, CPU], False),
+        ([choice.AZURE, CUDA, CPU], None, [choice.AZURE, CUDA, CPU], False),
+        ([CPU], SECOND_GPU, [CUDA, CPU], True),
+        ([CUDA], SECOND_GPU, [CUDA, CPU], False),
+    ],
+)
+def test_first_entries_that_would_do_nothing_are_looked_past(gpu_build, asked, device, given, is_host_first):
+    chosen, options = choice.choose({name: {} for name in asked}, None, device, True), ort.SessionOptions()
+    assert (choice.expected(chosen.providers, options), chosen.is_host_first) == (given, is_host_first)
+    assert choice.obstacle(given, chosen.providers, options, NO_WISHES) is None
+
+
+def test_a_gpu_that_is_too_old_is_not_chosen_for_the_client(gpu_build, monkeypatch, caplog):
+    monkeypatch.setattr(settings, "cuda_major", lambda: 13)
+    monkeypatch.setattr(settings, "describe_gpu", lambda index: ("Tesla V100", (7, 0)))
+    assert choice.choose({}, None, None, True).providers == {} and "Tesla V100" in caplog.text
+
+
+@pytest.mark.parametrize("providers", [[choice.AZURE], [choice.AZURE, CPU], [TENSORRT, CPU]])
+def test_such_a_list_replays(providers):
+    session, feed = hr.InferenceSession(GEMM, providers=providers, headrace={"graphs": True}), {"x": floats(2, 4)}
+    session.warmup(feed)
+    assert_same({"y": session.run(None, feed)[0]}, plain(GEMM)(feed), 2e-2)
+    assert session.stats()["replays"] == 1 and session.get_providers()[0] in (choice.AZURE, CPU)

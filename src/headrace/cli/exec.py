@@ -31,6 +31,10 @@ def execute(
         Option("--device", metavar="DEVICE", help="auto, cpu, cuda:N or hip:N, whatever the program asks for."),
     ] = None,
     graphs: flags.Graphs = None,
+    models: Annotated[
+        str | None,
+        Option("--models", metavar="JSON", help="""Keywords by file name, as in '{"*_rec*.onnx": {"lanes": 2}}'."""),
+    ] = None,
     timeline: flags.Trace = None,
     summary: Annotated[bool, Option("--summary", help="At exit, explain each model on stderr.")] = False,
     as_json: Annotated[
@@ -51,8 +55,12 @@ def execute(
         raise InputError(f"there is no script {target!r}; for a module, use -m")
     flags.check_trace(timeline, Path(target))
     try:
+        by_pattern = None if models is None else json.loads(models)
+    except ValueError as error:
+        raise InputError(f"--models is not JSON: {error}") from error
+    try:
         with redirect_stdout(sys.stderr):  # ONNX Runtime prints some of its troubles to stdout
-            headrace.install(device, graphs="auto" if graphs is None else graphs)
+            headrace.install(device, models=by_pattern, graphs="auto" if graphs is None else graphs)
     except ImportError as error:
         raise DeviceError(f"ONNX Runtime cannot be imported ({error}); `headrace doctor` has the fix") from error
     # Handlers run last to first, so these follow the program's own and precede the closing of its sessions.
@@ -134,11 +142,16 @@ def _write_trace(tracing: ExitStack) -> None:
 
 def _print_summary(for_json: TextIO | None, process: int) -> None:
     from headrace.dropin import summaries
+    from headrace.dropin.swap import unmatched_patterns
 
     if os.getpid() != process:  # a forked child inherits the handler
         return
+    patterns = unmatched_patterns()
     if for_json is not None:
-        print(json.dumps({"models": summaries()}, indent=2), file=for_json, flush=True)
+        summary = {"models": summaries()} | ({"unmatched": patterns} if patterns else {})
+        print(json.dumps(summary, indent=2), file=for_json, flush=True)
     else:
         parts = [f"headrace: {model['model']}\n{model['explain']}" for model in summaries()]
-        print(printable("\n\n".join(parts)) or "headrace: this process opened no model.", file=sys.stderr)
+        parts = parts or ["headrace: this process opened no model."]
+        parts += [f"headrace: the pattern {pattern!r} of `models` matched no model's file." for pattern in patterns]
+        print(printable("\n\n".join(parts)), file=sys.stderr)

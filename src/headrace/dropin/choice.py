@@ -1,25 +1,37 @@
 """Which providers a client's session gets, and whether a Headrace session can stand beside it."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import onnx.parser
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as OrtSession
 
 from headrace.backends.ort.inherited import is_on
-from headrace.backends.ort.settings import CPU, CUDA, MIGRAPHX, TENSORRT, load_cuda, require_cuda, require_migraphx
+from headrace.backends.ort.settings import (
+    CPU,
+    CUDA,
+    MIGRAPHX,
+    TENSORRT,
+    load_cuda,
+    require_cuda,
+    require_migraphx,
+    require_supported_gpu,
+)
 from headrace.device.device import Device
+from headrace.device.stream import no_capture
 from headrace.drivers import devices
-from headrace.errors import InputError
-from headrace.runtime.options import check_options
-from headrace.stored.cache import open_cache
-from headrace.stored.keywords import PLANNED
+from headrace.dropin.wishes import Wishes, provider_of
+from headrace.errors import DeviceError
 
 Providers = dict[str, dict[str, str]]
 """Each provider's options, in order of precedence."""
 
-_KEYWORDS = {key: default for key, default in PLANNED.items() if key not in ("engine", "options")}
+AZURE = "AzureExecutionProvider"
+"""It takes no operator of ONNX's, and comes first in the list of a build for the CPU."""
 _PROVIDER_OBSTACLES = {
     "enable_cuda_graph": "captures its own graphs",
     "trt_cuda_graph_enable": "captures its own graphs",
@@ -37,34 +49,56 @@ _SET_BY_US |= {"gpu_external_free", "gpu_external_empty_cache"}
 
 
 @dataclass(frozen=True)
-class Wishes:
-    """What the user, as opposed to the client library, asked for."""
+class Choice:
+    """The providers that a client's session gets."""
 
-    device: Device | None
-    keywords: Mapping[str, Any]
-
-
-def check_wishes(device: str | Device | None = None, **keywords: Any) -> Wishes:
-    if unknown := sorted(keywords.keys() - {*_KEYWORDS, "cache_dir"}):
-        raise InputError(f"there is no keyword {unknown[0]!r}; use device, {', '.join(_KEYWORDS)}, cache_dir")
-    check_options(**{key: keywords.get(key, default) for key, default in _KEYWORDS.items()})
-    open_cache(keywords.get("cache_dir", False))
-    opened = None if device is None else Device(device)
-    if _provider(opened) == CUDA:
-        load_cuda()
-    elif _provider(opened) == MIGRAPHX:
-        require_migraphx(ort.get_available_providers())
-    return Wishes(opened, keywords)
+    providers: Providers
+    asked: Sequence[str]
+    """Those that the client, or the user's `device`, wanted."""
+    is_host_first: bool
+    """Whether the GPU is Headrace's idea. Clients put their tensors where the first provider is, and a program that has
+    only ever seen the CPU there may not be able to move them."""
 
 
-def _provider(device: Device | None) -> str:
-    return CPU if device is None else {"cpu": CPU, "cuda": CUDA, "hip": MIGRAPHX}[device.driver.kind]
+def choose(named: Providers, options: Any, device: Device | None, may_fall_back: bool) -> Choice:
+    working = dict(named)
+    if TENSORRT in named and may_fall_back and not _tensorrt_loads():
+        del working[TENSORRT]
+    inert = {AZURE: working.pop(AZURE)} if AZURE in working else {}
+    if (replaced := replacement(working, options, device)) is None:
+        kept = {name: given for name, given in named.items() if name in working or name in inert}
+        return Choice(kept, list(named), is_host_first=False)
+    saw_gpu = not named or (next(iter(working), CPU) != CPU and next(iter(named)) != AZURE)
+    return Choice(replaced, list(replaced), is_host_first=CUDA in replaced and not saw_gpu)
+
+
+def _tensorrt_loads() -> bool:
+    """Every GPU build lists that provider, and few machines have its libraries."""
+    if TENSORRT not in ort.get_available_providers():
+        return False
+    nothing = onnx.parser.parse_model('<ir_version: 9, opset_import: ["" : 18]> g (float[1] x) => (float[1] x) {}')
+    with no_capture, suppress(RuntimeError, ValueError):
+        probe = OrtSession(nothing.SerializeToString(), providers=[TENSORRT], enable_fallback=False)
+        return TENSORRT in probe.get_providers()
+    return False
+
+
+def expected(named: Providers, options: Any) -> list[str]:
+    """The providers of a session in which all that this build has will load. Empty if that cannot be told."""
+    if not isinstance(options, ort.SessionOptions) or (not named and _has_providers(options)):
+        return []
+    available = ort.get_available_providers()
+    return list(dict.fromkeys([*(name for name in named if name in available), CPU]))
+
+
+def _has_providers(options: Any) -> bool:
+    return hasattr(options, "has_providers") and bool(options.has_providers())
 
 
 def require_device(session: Any, device: Device | None) -> None:
-    if _provider(device) == CUDA:
+    if provider_of(device) == CUDA:
         require_cuda(session)
-    elif _provider(device) == MIGRAPHX:
+    elif provider_of(device) == MIGRAPHX:
         require_migraphx(session.get_providers())
 
 
@@ -97,20 +131,25 @@ def named_providers(providers: Any, provider_options: Any) -> Providers | None:
 def replacement(named: Providers, options: Any, device: Device | None) -> Providers | None:
     """The providers to use instead of the client's, if any."""
     if device is None:
-        has_chosen = named or getattr(options, "has_providers", bool)()
-        if has_chosen or CUDA not in ort.get_available_providers() or "cuda:0" not in devices():
+        if named or _has_providers(options) or CUDA not in ort.get_available_providers() or "cuda:0" not in devices():
+            return None
+        try:
+            require_supported_gpu(0)
+        except DeviceError as error:
+            logging.getLogger("headrace").warning("The model stays on the CPU: %s.", error)
             return None
         load_cuda()
         return {CUDA: {}, CPU: {}}
     if device.driver.is_host:
         return {CPU: named.get(CPU, {})}
-    gpu = _provider(device)
+    gpu = provider_of(device)
     kept = {key: value for key, value in named.get(gpu, {}).items() if key != "device_id"}
     return {gpu: kept | ({"device_id": str(device.driver.index)} if device.driver.index else {}), CPU: {}}
 
 
 def obstacle(active: Sequence[str], named: Providers, options: Any, wishes: Wishes) -> str | None:
     """Why every request must go to the client's session, which runs on the `active` providers."""
+    active = [name for name in active if name != AZURE]
     if active[0] == CPU:
         if wishes.keywords.get("graphs") is not True or len(active) > 1:
             return "it runs on the CPU, where there are no copies or launches to save"
@@ -131,6 +170,11 @@ def obstacle(active: Sequence[str], named: Providers, options: Any, wishes: Wish
     return None
 
 
+def is_wanted(active: Sequence[str], wishes: Wishes) -> bool:
+    """Whether the user would expect Headrace to serve a session on these providers."""
+    return next(name for name in active if name != AZURE) != CPU or wishes.keywords.get("graphs") is True
+
+
 def config_entry(get: Callable[[str], str], key: str) -> str | None:
     with suppress(RuntimeError):
         return get(key)
@@ -140,3 +184,12 @@ def config_entry(get: Callable[[str], str], key: str) -> str | None:
 def carried(options: Mapping[str, str]) -> dict[str, str]:
     """The client's provider options that hold for our sessions too."""
     return {key: value for key, value in options.items() if key not in _SET_BY_US}
+
+
+def shown_options(ours: Mapping[str, Mapping[str, str]], providers: Providers) -> Providers:
+    """What `get_provider_options` would give the client, from what it gives for a session on a stream of ours."""
+    shown = {name: dict(ours.get(name, {})) for name in providers}
+    if (cuda := shown.get(CUDA)) is not None:
+        cuda |= {key: "0" for key in ("user_compute_stream", "has_user_compute_stream") if key in cuda}
+        cuda["do_copy_in_default_stream"] = str(int(is_on(providers[CUDA].get("do_copy_in_default_stream", 1))))
+    return {name: shown[name] for name in (*ours, *shown) if name in shown}

@@ -6,10 +6,11 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
-from headrace.device.device import Device
-from headrace.dropin import inference_session
-from headrace.dropin.choice import Wishes, check_wishes
+from onnxruntime.capi.onnxruntime_inference_collection import IOBinding as OrtBinding
+
+from headrace.dropin import binding, inference_session
 from headrace.dropin.torch_waits import torch_waits
+from headrace.dropin.wishes import Wishes
 
 _ORIGINAL = inference_session.OrtSession  # type: ignore[attr-defined]
 
@@ -33,6 +34,8 @@ class InferenceSession(inference_session.InferenceSession, metaclass=ABCMeta):
     __init__ = _for_any_session("__init__")
     run = _for_any_session("run")
     run_async = _for_any_session("run_async")
+    run_with_iobinding = _for_any_session("run_with_iobinding")
+    run_with_ort_values = _for_any_session("run_with_ort_values")
 
     @classmethod
     def __subclasshook__(cls, other: type) -> Any:
@@ -40,23 +43,31 @@ class InferenceSession(inference_session.InferenceSession, metaclass=ABCMeta):
         return issubclass(other, _ORIGINAL) if cls is InferenceSession else NotImplemented
 
 
-def install(device: str | Device | None = None, **keywords: Any) -> None:
-    """From now on, `onnxruntime.InferenceSession` makes Headrace's sessions. Another call replaces these arguments.
+class IOBinding(binding.IOBinding, metaclass=ABCMeta):
+    """What `onnxruntime.IOBinding` is after `install`, for clients that make theirs without `io_binding()`."""
 
-    device: overrides the providers that clients ask for.
-    keywords: those of `Session`, but for `engine`, `options`, `example`, `plan`, `merge` and `queue`. They apply to
-        every model.
-    """
-    InferenceSession._wishes = check_wishes(device, **keywords)
+    @classmethod
+    def __subclasshook__(cls, other: type) -> Any:
+        return issubclass(other, OrtBinding) if cls is IOBinding else NotImplemented
+
+
+def swap_in(wishes: Wishes) -> None:
+    InferenceSession._wishes = wishes
     _replace(_ORIGINAL, InferenceSession)
+    _replace(OrtBinding, IOBinding)
     torch_waits.install()
 
 
-def uninstall() -> None:
-    """Undo `install`. Sessions that exist stay as they are."""
+def swap_out() -> None:
     InferenceSession._wishes = None  # for the subclasses and aliases that cannot be found
     _replace(InferenceSession, _ORIGINAL)
+    _replace(IOBinding, OrtBinding)
     torch_waits.uninstall()
+
+
+def unmatched_patterns() -> list[str]:
+    """Those of the last `install(models=...)` that no model's file has matched."""
+    return [] if (wishes := InferenceSession._wishes) is None else wishes.unmatched
 
 
 def _replace(old: type, new: type) -> None:
@@ -64,5 +75,5 @@ def _replace(old: type, new: type) -> None:
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType) and name not in (__name__, _ORIGINAL.__module__):
             names = object.__getattribute__(module, "__dict__")  # a lazy module loads on any other access
-            if names.get("InferenceSession") is old:
-                names["InferenceSession"] = new
+            if names.get(old.__name__) is old:
+                names[old.__name__] = new

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,9 +46,7 @@ class Inherited:
         """Options tell what they hold only by refusing the same name again."""
         if self.given_options is None:
             return None
-        empty = onnx.ModelProto(ir_version=9, opset_import=[{"version": 18}], graph={"name": "empty"})
-        unstarted = ort.capi._pybind_state.InferenceSession(self.given_options, empty.SerializeToString(), False, False)
-        options, array = unstarted.session_options, np.zeros(1, np.uint8)
+        options, array = _copy(self.given_options), np.zeros(1, np.uint8)
         value = ort.OrtValue.ortvalue_from_numpy(array)
         weights = [tensor for graph in graphs(model.graph) for tensor in graph.initializer]
         name = None
@@ -62,6 +61,17 @@ class Inherited:
         except Exception:  # its exceptions share no base class
             return name
         return None
+
+
+def copier(options: Any) -> Callable[[], Any]:
+    """Gives copies of the options as they are now. The client may go on to change its object for another session."""
+    return partial(_copy, _copy(options))
+
+
+def _copy(options: Any) -> Any:
+    """Only a session gives out a copy. This one is never started."""
+    empty = onnx.ModelProto(ir_version=9, opset_import=[{"version": 18}], graph={"name": "empty"})
+    return ort.capi._pybind_state.InferenceSession(options, empty.SerializeToString(), False, False).session_options
 
 
 def is_on(option: object) -> bool:

@@ -17,7 +17,7 @@ MIGRAPHX = "MIGraphXExecutionProvider"
 _OURS = {"device_id", "user_compute_stream", "has_user_compute_stream", "enable_cuda_graph", "optimized_model_filepath"}
 _OURS |= {"gpu_external_alloc", "gpu_external_free", "gpu_external_empty_cache", "do_copy_in_default_stream"}
 _OLDEST_GPU_OF_CUDA_13 = (7, 5)
-_FATAL_ONLY = 4  # its errors reach the caller as exceptions
+FATAL_ONLY = 4  # its errors reach the caller as exceptions
 
 
 @cache
@@ -98,7 +98,7 @@ class Settings:
 
     def session_options(self) -> Any:
         options = self.inherited.session_options() if self.inherited else ort.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
+        options.log_severity_level = FATAL_ONLY
         for key, value in self._attributes.items():
             try:
                 setattr(options, key, value)
