@@ -17,6 +17,7 @@ ENGINE_TESTS := tests/test_engine_version.py tests/engines/test_ort_*.py tests/s
 	tests/dropin/test_inference_session.py tests/dropin/test_binding.py tests/dropin/test_install.py
 EXPORTER := optimum-onnx==0.1.0 optimum==2.3.1 transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 \
 	sentence-transformers==5.7.0
+EXPORT := PYTHONPATH=$(VENV)/exporter $(BIN)/python -m optimum.commands.optimum_cli export onnx
 
 .PHONY: run test test-oldest check gpu
 
@@ -40,7 +41,8 @@ check: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-gpu: $(VENV)/has-torch $(VENV)/exporter/ready build/distilgpt2/model.onnx
+gpu: $(VENV)/has-torch $(VENV)/exporter/ready build/distilgpt2/model.onnx build/t5-small/encoder_model.onnx \
+		build/ms-marco-MiniLM-L6-v2/model.onnx
 	@$(BIN)/python -c "import headrace; headrace.Device('cuda')"
 	$(BIN)/python -m pytest -m gpu
 	mkdir -p build
@@ -71,10 +73,15 @@ $(VENV)/exporter/ready: $(READY)
 	$(INSTALL) --no-deps --target $(@D) $(EXPORTER)
 	touch $@
 
-# For the traffic benchmark.
+# For the benchmarks.
 build/distilgpt2/model.onnx: | $(VENV)/has-torch $(VENV)/exporter/ready
-	PYTHONPATH=$(VENV)/exporter $(BIN)/python -m optimum.commands.optimum_cli export onnx \
-		--model distilbert/distilgpt2 --task text-generation-with-past $(@D)
+	$(EXPORT) --model distilbert/distilgpt2 --task text-generation-with-past $(@D)
+
+build/t5-small/encoder_model.onnx: | $(VENV)/has-torch $(VENV)/exporter/ready
+	$(EXPORT) --model google-t5/t5-small --task text2text-generation-with-past $(@D)
+
+build/ms-marco-MiniLM-L6-v2/model.onnx: | $(VENV)/has-torch $(VENV)/exporter/ready
+	$(EXPORT) --model cross-encoder/ms-marco-MiniLM-L6-v2 --task text-classification --library transformers $(@D)
 
 # AMD's HIP runtime, for tests/hip/standin.py. Without it those tests skip, or fail if STANDIN_REQUIRED is set.
 # Its packages have none in common with PyTorch's, so the two can install at once.

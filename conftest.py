@@ -13,6 +13,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background
 LONG = (
     "tests/ray/test_cluster.py",
     "tests/hip/test_standin.py",
+    "tests/dropin/test_hugging_face.py",
     "tests/engines/torch/test_compiled.py",
     "tests/engines/test_onnx_standard.py",
     "tests/engines/lowered/test_fused.py",

@@ -1,6 +1,18 @@
 """Each suite is a list of rows. A row imports PyTorch and the CUDA bindings only once it knows they are there."""
 
-from benchmarks.suites import buckets, copies, cost, dropin, fused, latency, pytorch, throughput, traffic, tune
+from benchmarks.suites import (
+    buckets,
+    copies,
+    cost,
+    dropin,
+    fused,
+    latency,
+    libraries,
+    pytorch,
+    throughput,
+    traffic,
+    tune,
+)
 
 SUITES = {
     "traffic": traffic.ROWS,
@@ -9,6 +21,6 @@ SUITES = {
     "torch": pytorch.ROWS,
     "throughput": throughput.ROWS + copies.ROWS,
     "cost": cost.ROWS + buckets.ROWS,
-    "dropin": dropin.ROWS,
+    "dropin": dropin.ROWS + libraries.ROWS,
     "tune": tune.ROWS,
 }

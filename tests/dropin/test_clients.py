@@ -1,31 +1,12 @@
 """Unmodified libraries from PyPI give the same results under `install`, and their requests reach our routes."""
 
 import numpy as np
-import pytest
 
 import headrace as hr
+from benchmarks import clients
 from benchmarks.suites.dropin import draw_page, open_reader
 from benchmarks.workloads import minilm
-from headrace.buckets.builder import builder
-from headrace.dropin import summaries
-
-MOST_PASSES = 10
-
-
-def counts(key, models=1):
-    return [summary["stats"][key] for summary in summaries()[-models:]]
-
-
-def until_replayed(work, models=1):
-    """The results of each pass, up to one in which every request was a replay."""
-    yield work()
-    for _ in range(MOST_PASSES):
-        before = np.subtract(counts("requests", models), counts("replays", models))
-        yield work()
-        if (before == np.subtract(counts("requests", models), counts("replays", models))).all():
-            return
-        builder.wait_until(lambda: not any(counts("building", models)))
-    pytest.fail(str(summaries()[-models:]))
+from tests.dropin.compare import counts, replayed_share, until_replayed
 
 
 def test_rapidocr_reads_the_same(target):
@@ -95,3 +76,14 @@ def test_silero_vad_hears_the_same(target):
     assert ("CUDAExecutionProvider" in model.session.get_providers()) == on_gpu
     assert (counts("requests"), counts("passed_on"), counts("plain_runs")) == ([2 * expected.size], [0], [0])
     assert counts("replays")[0] > 0 and counts("replays")[0] + counts("cold_runs")[0] == 2 * expected.size
+    assert replayed_share(lambda: model.audio_forward(audio, 16000)) > 0.9
+
+
+def test_piper_speaks_the_same(target):
+    on_gpu, text = target["device"] != "cpu", "Hello."
+    expected = clients.piper(clients.piper_voice())((text, True))
+    hr.install(**target)
+    speak = clients.piper(clients.piper_voice())
+    for audio in until_replayed(lambda: speak((text, True))):
+        np.testing.assert_allclose(audio, expected, atol=0.1 if on_gpu else 1e-2, strict=True)
+    assert len({speak((text, False)).tobytes() for _ in range(2)}) == 2 and counts("passed_on") == [0]

@@ -200,3 +200,22 @@ def test_such_a_list_replays(providers):
     session.warmup(feed)
     assert_same({"y": session.run(None, feed)[0]}, plain(GEMM)(feed), 2e-2)
     assert session.stats()["replays"] == 1 and session.get_providers()[0] in (choice.AZURE, CPU)
+
+
+def test_a_clients_cuda_options_reach_the_provider_and_leave_the_engine_open():
+    providers, wishes = {CUDA: {"use_tf32": "0"}, CPU: {}}, choice.Wishes(open_device("late"), {"graphs": True})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("headrace.backends.lowered.choice.may_gain", lambda device: True)
+        with open_twin(GEMM, providers, Inherited(ort.SessionOptions), wishes) as session:
+            assert session.router.traits.rivals and not session.router.backend._settings.uses_tf32
+
+
+def test_where_only_pytorch_has_cuda_the_client_keeps_the_cpu_provider(monkeypatch):
+    monkeypatch.setattr("headrace.dropin.wishes.may_use_a_gpu", lambda: True)
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [choice.AZURE, CPU])
+    monkeypatch.setattr(choice, "devices", lambda: ["cuda:0", "cpu"])
+    monkeypatch.setattr(choice, "Device", lambda name: SECOND_GPU)
+    assert [choice.gpu_without_provider({name: {}}, None) for name in (choice.AZURE, CPU)] == [SECOND_GPU, None]
+    providers = choice.choose({choice.AZURE: {}}, None, SECOND_GPU, True).providers
+    assert providers == {CPU: {}}
+    assert choice.obstacle([CPU], providers, ort.SessionOptions(), choice.Wishes(SECOND_GPU, {})) is None

@@ -22,7 +22,7 @@ def install(
 
     device: overrides the providers that clients ask for.
     models: for each pattern such as "*_rec*.onnx", a `device` and keywords for the models whose file name matches.
-    keywords: those of `Session`, but for `engine`, `options`, `example`, `plan`, `merge` and `queue`. They apply to
+    keywords: those of `Session`, but for `options`, `example`, `plan`, `merge` and `queue`. They apply to
         every model.
     """
     if not _is_linux():

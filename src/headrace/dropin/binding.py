@@ -12,12 +12,14 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 from onnxruntime.capi.onnxruntime_inference_collection import IOBinding as OrtBinding
 
+from headrace.backends.ort.settings import CPU
 from headrace.device.device import LEASE_FROM, Device
 from headrace.device.native_batch import open_batch
 from headrace.device.stream import Stream, no_capture
 from headrace.device.tensor import Tensor
 from headrace.drivers.cuda import CudaDriver
 from headrace.dropin import values
+from headrace.dropin.choice import first_working
 from headrace.dropin.values import Value
 from headrace.errors import InputError
 from headrace.models.onnx.load import DTYPES, ELEMENT_TYPES
@@ -69,7 +71,8 @@ class IOBinding(OrtBinding):  # type: ignore[misc]
         self._inputs: dict[str, Bound] = {}
         self._outputs: dict[str, Bound] = {}
         self._input_names, self._output_names = served.router.intake.specs, served.router.traits.output_names
-        self._is_on_gpu = not served.device.driver.is_host and not session._is_host_first
+        self._is_on_gpu = first_working(session.get_providers()) != CPU
+        """As the client sees it."""
         self._read_on_host = served.router.backend.shared.host_inputs
 
     def __getattr__(self, name: str) -> Any:

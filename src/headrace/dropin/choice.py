@@ -24,7 +24,7 @@ from headrace.backends.ort.settings import (
 from headrace.device.device import Device
 from headrace.device.stream import no_capture
 from headrace.drivers import devices
-from headrace.dropin.wishes import Wishes, provider_of
+from headrace.dropin.wishes import Wishes, only_torch_has_cuda, provider_of
 from headrace.errors import DeviceError
 
 Providers = dict[str, dict[str, str]]
@@ -70,6 +70,12 @@ def choose(named: Providers, options: Any, device: Device | None, may_fall_back:
         return Choice(kept, list(named), is_host_first=False)
     saw_gpu = not named or (next(iter(working), CPU) != CPU and next(iter(named)) != AZURE)
     return Choice(replaced, list(replaced), is_host_first=CUDA in replaced and not saw_gpu)
+
+
+def gpu_without_provider(named: Providers, options: Any) -> Device | None:
+    """For a client that leaves the choice open, where ONNX Runtime is built for the CPU and PyTorch for the GPU."""
+    is_open = named.keys() <= {AZURE} and not _has_providers(options)
+    return Device("cuda:0") if is_open and only_torch_has_cuda() and "cuda:0" in devices() else None
 
 
 def _tensorrt_loads() -> bool:
@@ -140,7 +146,7 @@ def replacement(named: Providers, options: Any, device: Device | None) -> Provid
             return None
         load_cuda()
         return {CUDA: {}, CPU: {}}
-    if device.driver.is_host:
+    if provider_of(device) == CPU:
         return {CPU: named.get(CPU, {})}
     gpu = provider_of(device)
     kept = {key: value for key, value in named.get(gpu, {}).items() if key != "device_id"}
@@ -151,7 +157,7 @@ def obstacle(active: Sequence[str], named: Providers, options: Any, wishes: Wish
     """Why every request must go to the client's session, which runs on the `active` providers."""
     active = [name for name in active if name != AZURE]
     if active[0] == CPU:
-        if wishes.keywords.get("graphs") is not True or len(active) > 1:
+        if not is_wanted(active, wishes) or len(active) > 1:
             return "it runs on the CPU, where there are no copies or launches to save"
     elif list(active) not in ([CUDA, CPU], [TENSORRT, CUDA, CPU]):
         return f"Headrace cannot put {', '.join(name for name in active if name != CPU)} on a stream of its own"
@@ -172,7 +178,12 @@ def obstacle(active: Sequence[str], named: Providers, options: Any, wishes: Wish
 
 def is_wanted(active: Sequence[str], wishes: Wishes) -> bool:
     """Whether the user would expect Headrace to serve a session on these providers."""
-    return next(name for name in active if name != AZURE) != CPU or wishes.keywords.get("graphs") is True
+    has_gpu = wishes.device is not None and not wishes.device.driver.is_host
+    return has_gpu or first_working(active) != CPU or wishes.keywords.get("graphs") is True
+
+
+def first_working(active: Sequence[str]) -> str:
+    return next(name for name in active if name != AZURE)
 
 
 def config_entry(get: Callable[[str], str], key: str) -> str | None:

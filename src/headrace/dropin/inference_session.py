@@ -93,10 +93,11 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
         model = str(Path(os.fsdecode(self._model_path)).absolute()) if self._model_path else self._model_bytes
         wishes = self._wishes.for_model(model if isinstance(model, str) else None)
         options = SessionOptions() if self._sess_options is None else self._sess_options
+        wishes = replace(wishes, device=wishes.device or choice.gpu_without_provider(named, options))
         chosen = choice.choose(named, options, wishes.device, self._enable_fallback)
         if list(chosen.providers.items()) != list(named.items()):
             providers, provider_options = list(chosen.providers.items()), None
-        named, self._is_host_first = chosen.providers, chosen.is_host_first
+        named = chosen.providers
         self._asked = self._asked or chosen.asked
         self._outline = Outline(model)
 
@@ -133,12 +134,12 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
         else:  # TensorRT has compiled the model by now, and our session finds it in that provider's cache
             in_use = {name: named.get(name, {}) for name in active if name != choice.AZURE}
             accelerator.prepare(partial(reopen_twin, model, *loaded, in_use, self._inherited(options), wishes))
-        if self._is_host_first:
+        if chosen.is_host_first:
             self._providers = sorted(active, key=lambda name: name not in (CPU, choice.AZURE))
 
     def _inherited(self, options: Any) -> Inherited:
         outline = self._outline
-        return Inherited(copier(options), options, None, outline.read_model, outline.read_session)
+        return Inherited(copier(options), options, on_model=outline.read_model, on_session=outline.read_session)
 
     def _stand_in(self, model: str | bytes, options: Any, providers: choice.Providers, wishes: Wishes) -> None:
         """Open Headrace's session alone, and fill in what the base class would have read from the client's."""

@@ -33,10 +33,10 @@ def open_twin(model: str | bytes, providers: Providers, inherited: Inherited, wi
         keywords.setdefault("memory_limit", limit)
     tensorrt = carried(providers[TENSORRT]) if TENSORRT in providers else None
     if tensorrt is not None:  # it has one instance, and perhaps a precision or a compiled graph that the CPU lacks
-        keywords |= {"buckets": None, "lanes": 1, "cold": "device"}
+        keywords |= {"engine": "onnxruntime", "buckets": None, "lanes": 1, "cold": "device"}
     notes = _drop_foreign_names(model, keywords)
-    options = {**carried(cuda), "inherited": replace(inherited, tensorrt=tensorrt)}
-    session = Session(model, device, engine="onnxruntime", options=options, **keywords)
+    options = {"inherited": replace(inherited, tensorrt=tensorrt, cuda=carried(cuda))}
+    session = Session(model, device, options=options, **keywords)
     traits = session.router.traits
     if traits.plain_reason is not None or traits.is_seeded:
         session.close()

@@ -8,6 +8,7 @@ from typing import Any
 
 import onnxruntime as ort
 
+from headrace.backends.lowered.loading import may_use_a_gpu
 from headrace.backends.ort.settings import CPU, CUDA, MIGRAPHX, load_cuda, require_migraphx, require_supported_gpu
 from headrace.device.device import Device
 from headrace.errors import InputError
@@ -16,6 +17,7 @@ from headrace.stored.cache import open_cache
 from headrace.stored.keywords import PLANNED, rereadable
 
 _KEYWORDS = {key: default for key, default in PLANNED.items() if key not in ("engine", "options")}
+_ENGINES = ("auto", "onnxruntime", "torch")
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,10 @@ def _rooted(pattern: str) -> str:
 
 
 def check_wishes(device: str | Device | None = None, models: object = None, **keywords: Any) -> Wishes:
-    if unknown := sorted(keywords.keys() - {*_KEYWORDS, "cache_dir"}):
-        raise InputError(f"there is no keyword {unknown[0]!r}; use device, {', '.join(_KEYWORDS)}, cache_dir")
+    if unknown := sorted(keywords.keys() - {*_KEYWORDS, "engine", "cache_dir"}):
+        raise InputError(f"there is no keyword {unknown[0]!r}; use device, engine, {', '.join(_KEYWORDS)}, cache_dir")
+    if keywords.get("engine", "auto") not in _ENGINES:
+        raise InputError(f"engine={keywords['engine']!r} is not valid; use {', '.join(map(repr, _ENGINES))}")
     keywords = rereadable(keywords)
     check_options(**{key: keywords.get(key, default) for key, default in _KEYWORDS.items()})
     by_pattern = _check_models({} if models is None else models)
@@ -77,4 +81,11 @@ def _check_models(models: object) -> dict[str, Wishes]:
 
 
 def provider_of(device: Device | None) -> str:
-    return CPU if device is None else {"cpu": CPU, "cuda": CUDA, "hip": MIGRAPHX}[device.driver.kind]
+    """The one for a client's own session. Where only PyTorch can use the GPU, that is the CPU's."""
+    if device is None or (device.driver.kind == "cuda" and only_torch_has_cuda()):
+        return CPU
+    return {"cpu": CPU, "cuda": CUDA, "hip": MIGRAPHX}[device.driver.kind]
+
+
+def only_torch_has_cuda() -> bool:
+    return CUDA not in ort.get_available_providers() and may_use_a_gpu()

@@ -23,6 +23,8 @@ class Inherited:
     """The client's own object. A started session's copy has forgotten the external weights that it held."""
     tensorrt: Mapping[str, str] | None = None
     """That provider's options, if it comes before CUDA's."""
+    cuda: Mapping[str, str] | None = None
+    """That provider's options. A library sets them for all its users, so they do not count as a choice of engine."""
     on_model: Callable[[onnx.ModelProto], object] = lambda model: None
     """Is shown the model as it was read, which saves the drop-in reading it too."""
     on_session: Callable[[str | bytes, Any], object] = lambda model, session: None

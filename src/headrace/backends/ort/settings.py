@@ -82,6 +82,7 @@ class Settings:
         options = dict(options)
         is_inherited = isinstance(options.get("inherited"), Inherited)
         self.inherited: Inherited | None = options.pop("inherited") if is_inherited else None
+        options = {**((self.inherited and self.inherited.cuda) or {}), **options}
         self.tensorrt = self.inherited.tensorrt if self.inherited else None
         self.fixed_dimensions, self.fp16 = (_switch(options, key) for key in ("fixed_dimensions", "fp16"))
         self._attributes = {key: value for key, value in options.items() if hasattr(ort.SessionOptions, key)}
