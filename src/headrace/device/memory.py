@@ -55,6 +55,15 @@ class Memory:
     uses: Uses
 
 
+class Lent(Memory):
+    """Another library's memory, of which we have only the address. It may be freed as soon as a request returns."""
+
+    __slots__ = ("_owner",)
+
+    def __init__(self, address: int, owner: object = None) -> None:
+        self.address, self.uses, self._owner = address, {}, owner
+
+
 class Borrowed(Memory):
     """Another library's memory. Its owner is kept until our work on it is over."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from headrace.device.memory import Lent
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.errors import InputError
@@ -51,5 +52,9 @@ def on_host(value: Any) -> Any:
 
 
 def snapshot(values: list[Any]) -> list[Any]:
-    """The caller may overwrite its arrays as soon as we return. A tensor is read later, once."""
-    return [value if isinstance(value, Tensor) else value.copy() for value in values]
+    """The caller may overwrite its arrays as soon as we return. A tensor is read later, once, unless it is lent."""
+    return [_kept(value) if isinstance(value, Tensor) else value.copy() for value in values]
+
+
+def _kept(tensor: Tensor) -> Any:
+    return tensor.numpy() if isinstance(tensor.memory, Lent) else tensor
