@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 import transformers
 from optimum.exporters.onnx import onnx_export_from_model
 
@@ -34,7 +35,7 @@ def compare(open_client, requests, models=1, tolerance=0):
             for result, wanted in zip(results, expected, strict=True):
                 np.testing.assert_allclose(result, wanted, atol=tolerance, strict=True)
         return replayed_share(lambda: list(map(call, requests)), models)
-    except Exception:
+    except (Exception, pytest.fail.Exception):
         return traceback.format_exc()
     finally:
         hr.uninstall()

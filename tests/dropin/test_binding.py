@@ -2,12 +2,14 @@
 
 import gc
 import random
+import threading
 
 import numpy as np
 import onnxruntime as ort
 import pytest
 
 import headrace as hr
+from headrace.buckets.builder import builder
 from tests.dropin.compare import failure, has_own_session
 from tests.libraries import late_ones
 from tests.models import ONE, add_one, floats, model
@@ -144,6 +146,19 @@ def test_a_random_program_of_bindings(same, value, place, seed):
             yield from (*binding.copy_outputs_to_cpu(), *(each.numpy() for each in keep[-3:]))
 
     same(program, TWO, {"x": X}, {"x": floats(6, 4)})
+
+
+def test_a_build_does_not_read_bound_memory_after_its_run(pair, value):
+    ours, _ = pair(model("(int64[2] x) => (float[2] y) { y = Gather(table, x) }", table=floats(3)))
+    binding, x, may_build = ours.io_binding(), value(np.int64([0, 1])), threading.Event()
+    binding.bind_input("x", x.device_name(), 0, np.int64, [2], x.data_ptr()), binding.bind_output("y")
+    builder.add(None, (may_build.wait() and None for _ in [0]))
+    for _ in range(3):
+        ours.run_with_iobinding(binding)
+    x.update_inplace(np.int64([99, 99]))
+    may_build.set()
+    ours.warmup()
+    assert ours.stats()["buckets"] == 1, ours.explain()
 
 
 MISTAKES = {

@@ -213,12 +213,12 @@ class IOBinding(OrtBinding):  # type: ignore[misc]
             results = session.run(feed, outputs, to="device" if to_device else "host", stream=stream)
         else:
             results = session.run(feed, outputs)
-        for name, bound in outputs.items():
-            target, result = bound.value, results[name]
-            if target is not None and (target.shape != result.shape or target.dtype != result.dtype):
-                raise InputError(f"output {name!r} does not fit the memory that is bound to it")
-        if to_device:
-            _copy_on_device([(bound.value, results[name]) for name, bound in outputs.items()], stream, session)
+        pairs = [(bound.value, results[name]) for name, bound in outputs.items()]
+        fits = all(target is None or (target.shape, target.dtype) == (made.shape, made.dtype) for target, made in pairs)
+        if to_device:  # even for a misfit, since the program may free its inputs once we return
+            _copy_on_device([(target if fits else None, made) for target, made in pairs], stream, session)
+        if not fits:
+            raise InputError("an output does not fit the memory that is bound to it")
         for name, bound in list(outputs.items()):
             if bound.value is None:  # later runs write to the same memory, as ONNX Runtime's do
                 result = results[name] if bound.allocate_on_device else on_host(results[name])

@@ -8,6 +8,7 @@ import onnxruntime as ort
 from headrace.backends.ort.releases import from_dlpack
 from headrace.device.device import Device, copy
 from headrace.device.host import host_array
+from headrace.device.memory import Lent
 from headrace.device.tensor import Tensor
 from headrace.models.onnx.load import DTYPES, ELEMENT_TYPES
 from headrace.shapes.specs import Array, DType, Shape
@@ -26,7 +27,7 @@ def at_address(
 ) -> Value | None:
     """None if the memory is neither the device's nor the host's."""
     if is_on(device, kind, index):
-        return Tensor(device, device.borrow(address, owner), shape, dtype)
+        return Tensor(device, Lent(address, owner), shape, dtype)
     return host_array(address, shape, dtype, owner) if kind == "cpu" else None
 
 
