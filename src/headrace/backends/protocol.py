@@ -10,6 +10,7 @@ from headrace.device.graph import Graph
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.shapes.axes import Axis
+from headrace.shapes.flow import Flow
 from headrace.shapes.specs import Array, DType, Shape, Spec
 
 Call = Callable[[Mapping[str, Any], Sequence[str]], list[Any]]
@@ -67,6 +68,9 @@ class Rewriter(Protocol):
         """The small inputs whose values decide a branch or a size."""
 
     def study(self, shapes: Mapping[str, Shape], guards: Mapping[str, Array]) -> list[Axis]: ...
+
+    def flow(self, carry: Mapping[str, str]) -> Flow:
+        """For a state, in which each of these inputs carries an output."""
 
     def rewrite(
         self,

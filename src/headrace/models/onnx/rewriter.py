@@ -12,10 +12,12 @@ import onnx_ir as ir
 from headrace.errors import RewriteError
 from headrace.models.onnx import screen
 from headrace.models.onnx.cut import needs_cut
+from headrace.models.onnx.flow import read_flow
 from headrace.models.onnx.load import Source
 from headrace.models.onnx.saved import SavedGraphs, Store, tensors_in
 from headrace.models.onnx.specialise import LARGEST_READ, Specialised, Unsupported, find_guards, specialise, study
 from headrace.shapes.axes import Axis
+from headrace.shapes.flow import Flow
 from headrace.shapes.specs import Array, Shape, Spec
 
 _LONGEST_HOLD_SECONDS = 2e-4
@@ -54,6 +56,10 @@ class Rewriter:
     def study(self, shapes: Mapping[str, Shape], guards: Mapping[str, Array]) -> list[Axis]:
         with _as_rewrite_error():
             return study(self._model, shapes, guards, self._pause).axes
+
+    def flow(self, carry: Mapping[str, str]) -> Flow:
+        with _as_rewrite_error():
+            return read_flow(self._model, carry)
 
     def rewrite(
         self,
