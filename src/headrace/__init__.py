@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from headrace.dropin.inference_session import InferenceSession
     from headrace.pipeline import Pipeline
     from headrace.serving.futures import Future
+    from headrace.serving.state.state import State
     from headrace.session.session import Session
     from headrace.stored.plan import Plan
     from headrace.tune.tuner import tune
@@ -51,6 +52,7 @@ __all__ = [
     "RaceError",
     "Scratch",
     "Session",
+    "State",
     "Stream",
     "Tensor",
     "check",
@@ -71,6 +73,7 @@ _HOMES = {
     "Plan": "stored.plan",
     "Scratch": "device.scratch",
     "Session": "session.session",
+    "State": "serving.state.state",
     "Stream": "device.stream",
     "Tensor": "device.tensor",
     "check": "check.checker",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -56,6 +57,8 @@ class Build:
         return rewritten, obstacle
 
     def compiled(self, rewritten: Rewritten | None, fills: Sequence[Fill]) -> Compiled:
+        masked = [frozenset(axis for at, axis in self._key.masked if at == index) for index in range(len(fills))]
+        fills = [replace(fill, masked=axes) for fill, axes in zip(fills, masked, strict=True)]
         return Compiled(self._packing(rewritten, fills), rewritten)
 
     def _packing(self, rewritten: Rewritten | None, fills: Sequence[Fill]) -> Packing:

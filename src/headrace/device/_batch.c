@@ -13,7 +13,8 @@ typedef int (*Function)(void);
 
 /* In the order of the fields of drivers.entry_points.EntryPoints. */
 enum { COPY, COPY_ROWS, FILL, FILL_ROWS, LAUNCH, ORDER, RECORD, QUERY, GET_CURRENT, SET_CURRENT, FUNCTIONS };
-enum { GATHER = FUNCTIONS };
+enum { GATHER = FUNCTIONS, COPY_TABLE };
+#define KERNEL_THREADS 256 /* as in drivers/copy_kernel.py */
 
 typedef struct {
     Function functions[FUNCTIONS];
@@ -75,6 +76,14 @@ static int call(Batch *batch, int function, const Word *w) {
     }
 }
 
+/* The words are cuLaunchKernel, the kernel, its table, the table's rows, and the blocks for each. */
+static int copy_table(Batch *batch, const Word *w) {
+    const void *parameters[] = {w + 2};
+    batch->function = COPY_ROWS;
+    return CALL(w[0], (Word, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Word, void *, void *),
+                w[1], w[3], w[4], 1, KERNEL_THREADS, 1, 1, 0, batch->stream, parameters, NULL);
+}
+
 static int upload(void *context, int64_t start, int64_t end) {
     Batch *batch = context;
     const Word *w = batch->step->words; /* pinned block, device block or 0, threads */
@@ -105,7 +114,7 @@ static int spin(const Driver *driver, Word event, int64_t nanoseconds) {
 static int read_step(Step *step, PyObject *tuple) {
     Py_ssize_t size = PyTuple_Check(tuple) ? PyTuple_GET_SIZE(tuple) : 0;
     long kind = size ? PyLong_AsLong(PyTuple_GET_ITEM(tuple, 0)) : -1;
-    if (kind == GATHER ? size != 6 : kind < 0 || (kind > LAUNCH && kind != RECORD) || size > 7) {
+    if (kind == GATHER || kind == COPY_TABLE ? size != 6 : kind < 0 || (kind > LAUNCH && kind != RECORD) || size > 7) {
         PyErr_SetString(PyExc_ValueError, "not a step of a batch");
         return 0;
     }
@@ -144,7 +153,8 @@ PyObject *submit(PyObject *module, PyObject *arguments) {
     if (!(batch.status = swap_current(&batch.driver, &current))) {
         for (; made < count; made++) {
             const Step *step = batch.step = steps + made;
-            if (step->kind != GATHER) batch.status = call(&batch, step->kind, step->words);
+            if (step->kind == COPY_TABLE) batch.status = copy_table(&batch, step->words);
+            else if (step->kind != GATHER) batch.status = call(&batch, step->kind, step->words);
             else write_gather(&step->gather, (char *)step->words[0], step->words[2], step->words[1] ? upload : NULL, &batch);
             if (batch.status) break;
         }

@@ -3,9 +3,11 @@
 from typing import Any
 
 from headrace.device import staging
-from headrace.device.pool import Traffic
+from headrace.device.memory import Memory
+from headrace.device.pool import Pool, Traffic
 from headrace.device.stream import Event, Stream
 from headrace.drivers.protocol import Handle
+from headrace.shapes.specs import Array
 
 
 class Batch:
@@ -41,6 +43,15 @@ class Batch:
 
     def copy_rows(self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int) -> None:
         self.stream.device.driver.copy_rows(target, target_pitch, source, source_pitch, width, rows, self.stream.handle)
+
+    def copy_table(self, table: Array, pinned: Pool) -> list[Memory]:
+        """Copies that do not depend on each other. Each row starts with the arguments of `copy_rows`.
+
+        Returns the memory that this uses itself.
+        """
+        for row in table[:, :6].tolist():
+            self.copy_rows(*row) if row[5] > 1 else self.copy(row[0], row[2], row[4])
+        return []
 
     def fill(self, target: int, pattern: bytes, count: int) -> None:
         self.stream.device.driver.fill(target, pattern, count, self.stream.handle)

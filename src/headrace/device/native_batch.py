@@ -2,15 +2,21 @@
 
 from typing import Any
 
+import numpy as np
+
 from headrace.device import staging
 from headrace.device.batch import Batch
 from headrace.device.graph import Graph
-from headrace.device.pool import Traffic
-from headrace.device.stream import Event, Stream
+from headrace.device.memory import Memory
+from headrace.device.pool import Pool, Traffic
+from headrace.device.stream import Event, Stream, no_capture
 from headrace.drivers.gpu import GpuDriver
 from headrace.drivers.protocol import Handle
+from headrace.shapes.specs import Array
 
-_COPY, _COPY_ROWS, _FILL, _FILL_ROWS, _LAUNCH, _ORDER, _RECORD, _GATHER = 0, 1, 2, 3, 4, 5, 6, 10  # as in _batch.c
+_COPY, _COPY_ROWS, _FILL, _FILL_ROWS, _LAUNCH, _ORDER, _RECORD = range(7)  # as in _batch.c
+_GATHER, _COPY_TABLE = 10, 11
+_BYTES_PER_BLOCK, _MOST_BLOCKS = 64 << 10, 64
 SPIN_NANOSECONDS = 5_000_000
 """Ctrl-C gets through only after this. The ordinary wait takes over from there."""
 
@@ -50,6 +56,16 @@ class NativeBatch(Batch):
     def copy_rows(self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int) -> None:
         self._steps.append((_COPY_ROWS, target, target_pitch, source, source_pitch, width, rows))
 
+    def copy_table(self, table: Array, pinned: Pool) -> list[Memory]:
+        if len(table) < 3 or (kernel := self._driver.copy_kernel) is None:
+            return super().copy_table(table, pinned)
+        block = pinned.take(len(table) * 48)  # the host writes it now, so no earlier work may still read it
+        block.uses[self.stream] = None
+        np.ndarray((len(table), 6), np.int64, block.block.view)[...] = table[:, :6]
+        blocks = min(_MOST_BLOCKS, 1 + int((table[:, 4] * table[:, 5]).max()) // _BYTES_PER_BLOCK)
+        self._steps.append((_COPY_TABLE, *kernel, block.address, len(table), blocks))
+        return [block]
+
     def fill(self, target: int, pattern: bytes, count: int) -> None:
         if len(set(pattern)) == 1:
             self._steps.append((_FILL, target, pattern[0], len(pattern) * count))
@@ -79,6 +95,13 @@ class NativeBatch(Batch):
             return self.submit(blocks)
         done.finished = done.succeeded = is_done
         return done
+
+
+def load_copy_kernel(stream: Stream) -> None:
+    """Ahead of any request, and away from any capture."""
+    if isinstance(driver := stream.device.ledger.driver, GpuDriver):
+        with no_capture:
+            driver.copy_kernel  # noqa: B018
 
 
 def open_batch(stream: Stream) -> Batch:

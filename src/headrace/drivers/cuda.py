@@ -1,9 +1,12 @@
 """What is particular to NVIDIA. The runtime API uses the primary context, which the engines share."""
 
 import ctypes
+import logging
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
+from headrace.drivers.copy_kernel import NAME, PTX, CopyKernel
 from headrace.drivers.entry_points import CUDA
 from headrace.drivers.gpu import RELAXED, GpuDriver, Runtime
 from headrace.errors import CaptureError, DeviceError, OutOfMemoryError
@@ -79,6 +82,22 @@ class CudaDriver(GpuDriver):
     def wait_for_device(self) -> None:
         """No part of the protocol: it serves a program that asks the drop-in for this very wait."""
         self._call("DeviceSynchronize")
+
+    @cached_property
+    def copy_kernel(self) -> CopyKernel | None:
+        api = self._driver_api
+        api.cuCtxPushCurrent(self._context)
+        try:
+            status, module = api.cuModuleLoadData(PTX + b"\0")
+            if not status:
+                status, function = api.cuModuleGetFunction(module, NAME)
+        finally:
+            api.cuCtxPopCurrent()
+        if status:
+            logging.getLogger("headrace").warning("States are copied one value at a time, after %s.", status.name)
+            return None
+        launch = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuLaunchKernel, ctypes.c_void_p)
+        return CopyKernel(launch.value or 0, int(function))
 
     def allocate_pinned(self, size: int) -> int:
         address = super().allocate_pinned(size)

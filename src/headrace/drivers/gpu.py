@@ -7,8 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
+from headrace.drivers.copy_kernel import CopyKernel
 from headrace.drivers.device_wait import DeviceWaiter
 from headrace.drivers.protocol import Driver, Handle
 from headrace.errors import CaptureError, CaptureInterruptedError, DeviceError, OutOfMemoryError
@@ -93,6 +95,11 @@ class GpuDriver(ABC):
     @abstractmethod
     def native_error(self, function: int, status: int) -> DeviceError:
         """For the status that native code got from the entry point with this index."""
+
+    @cached_property
+    def copy_kernel(self) -> CopyKernel | None:
+        """If the vendor has it. The first use loads it, which may wait for the whole device."""
+        return None
 
     def event_address(self, event: Handle) -> int:
         """For native code that orders a stream after the event; 0 if there is nothing left to wait for."""

@@ -1,6 +1,7 @@
 """Getting a request's inputs, padded, into one block of device memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
+from functools import lru_cache
 from typing import Any
 
 from headrace.check.observer import Work
@@ -29,6 +30,11 @@ def put(copies: Iterable[Rows], target: int, source: int, batch: Batch) -> None:
             batch.copy_rows(target + to, to_pitch, source + start, start_pitch, width, rows)
 
 
+@lru_cache(1024)
+def _corner(shape: Shape, padded: Shape, itemsize: int) -> list[Rows]:
+    return list(corner_copies(shape, padded, shape, itemsize))
+
+
 class Packing:
     """The places of a bucket's inputs in a block, and what pads each."""
 
@@ -37,7 +43,7 @@ class Packing:
     ) -> None:
         self.threads = threads or THREADS
         layout = Layout(shapes, dtypes)
-        self.places, self.size = layout.places, layout.size
+        self.places, self.size, self._order = layout.places, layout.size, layout.order
         self._table, self.fills = layout.table(fills), fills
         self.large = [index for index, place in enumerate(self.places) if place.nbytes >= _DIRECT_FROM]
 
@@ -48,6 +54,12 @@ class Packing:
         """One input as it would lie in the block."""
         fill = self.fills[index]
         return pad(array, self.places[index].shape, fill.axes, fill.number(array.dtype))
+
+    def ignores_padding(self, index: int, shape: Shape) -> bool:
+        """Whether an input of this shape may lie amid anything. A build shows that with NaN, and so only for floats."""
+        place, masked = self.places[index], self.fills[index].masked
+        padded = [axis for axis, size in enumerate(shape) if size != place.shape[axis]]
+        return not padded or (place.dtype.kind not in "biu" and masked.issuperset(padded))
 
     def load(
         self, values: list[Any], on_device: Sequence[int], blocks: bool, target: int, batch: Batch, pools: Pools
@@ -76,6 +88,26 @@ class Packing:
             held.append(self._stage(arrays, end, target, batch, pools))
         for index in direct:
             held.append(self._copy_in(index, values[index], target, batch, pools))
+        return held
+
+    def load_around(self, values: list[Any], absent: Set[int], target: int, batch: Batch, pools: Pools) -> list[Memory]:
+        """As `load`, but the places of the `absent` inputs keep what they hold."""
+        held, runs = [], [list[int]()]
+        for index in self._order:
+            if index not in absent and not isinstance(values[index], Tensor):
+                runs[-1].append(index)
+                continue
+            if index not in absent:
+                if watch.observers:
+                    declare.taken_in([values[index]])
+                held.append(self._copy_in(index, values[index], target, batch, pools))
+            if runs[-1]:
+                runs.append([])
+        for run in filter(None, runs):
+            arrays, last = [None] * len(values), self.places[run[-1]]
+            for index in run:
+                arrays[index] = values[index]
+            held.append(self._stage(arrays, last.offset + last.nbytes, target, batch, pools))
         return held
 
     def _stage(self, arrays: list[Any], size: int, target: int, batch: Batch, pools: Pools) -> Memory:
@@ -111,6 +143,9 @@ class Packing:
                 batch.copy(target, source, size)
             return memory
         fill, itemsize = self.fills[index], place.dtype.itemsize
+        if self.ignores_padding(index, value.shape):
+            put(_corner(value.shape, place.shape, itemsize), target, source, batch)
+            return memory
         if any(value.shape[axis] != place.shape[axis] for axis in fill.axes):
             batch.fill(target, fill.constant, place.nbytes // itemsize)
         put(corner_copies(value.shape, place.shape, value.shape, itemsize), target, source, batch)

@@ -1,7 +1,8 @@
 """Checking a feed against the model, and bringing its values into the form that staging copies."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -33,12 +34,17 @@ class Intake:
     """A model's signature, and the limit on a request's size."""
 
     def __init__(self, traits: Traits, device: Device, most_bytes: int, limit: str) -> None:
-        self._device, self._most_bytes, self._limit = device, most_bytes, limit
+        self._traits, self._device, self._most_bytes, self._limit = traits, device, most_bytes, limit
         self._flatten = traits.flatten
         self.specs = {spec.name: spec for spec in traits.inputs}
         self.required = [spec for spec in traits.inputs if spec.required]
         self.names = tuple(spec.name for spec in self.required)
         self.dtypes: tuple[Any, ...] = tuple(spec.dtype for spec in self.required)
+
+    def with_optional(self, names: Container[str]) -> "Intake":
+        """For feeds that may leave out these inputs."""
+        specs = tuple(replace(spec, required=False) if spec.name in names else spec for spec in self._traits.inputs)
+        return Intake(replace(self._traits, inputs=specs), self._device, self._most_bytes, self._limit)
 
     def convert(self, feed: Mapping[str, Any], stream: Stream | None) -> tuple[dict[str, Any], list[Stream]]:
         """Tensors on our device and contiguous arrays, and the producers' streams that must wait for our reads."""

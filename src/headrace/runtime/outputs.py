@@ -171,7 +171,8 @@ class OnDevice(Pending):
     def finish(self) -> Results:
         if self.waits:
             self._pools.wait(self.done)
-        results = self.arrays() if self.readout.want.host else self.tensors
+        results = self.arrays() if self.readout.want.host else {}
+        results.update(self.tensors)
         if self.timing is not None:
             self.timing.finished = perf_counter()
         names = self.readout.want.names

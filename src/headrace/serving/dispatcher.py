@@ -67,6 +67,9 @@ class Dispatcher:
         """A waiter for each device, so that a slow one holds up no other's futures; under None, the workers."""
         self._workers = _WORKERS * devices
 
+    def widen(self, most: int) -> None:
+        self._most = max(self._most, most)
+
     def _has_room(self) -> bool:
         return self.count < (self._most if self.nbytes < self._most_bytes else self._least)
 

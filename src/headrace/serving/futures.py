@@ -13,18 +13,18 @@ from headrace.runtime.pending import Results
 MOST_IN_FLIGHT = 64
 
 
-class _LazyCondition(_thread.RLock):  # type: ignore[misc]
+class LazyCondition(_thread.RLock):  # type: ignore[misc]
     """A bare lock until someone waits, which for most futures nobody does. A real one costs several microseconds."""
 
-    _real: threading.Condition | None = None
+    real: threading.Condition | None = None
 
     def wait(self, timeout: float | None = None) -> bool:
-        self._real = self._real or threading.Condition(self)
-        return self._real.wait(timeout)
+        self.real = self.real or threading.Condition(self)
+        return self.real.wait(timeout)
 
     def notify_all(self) -> None:
-        if self._real is not None:
-            self._real.notify_all()
+        if self.real is not None:
+            self.real.notify_all()
 
 
 class Future(concurrent.futures.Future[Results]):
@@ -32,7 +32,7 @@ class Future(concurrent.futures.Future[Results]):
 
     def __init__(self, callbacks: ThreadPoolExecutor) -> None:
         """Sets what the base's would, with a cheaper condition."""
-        self._condition: Any = _LazyCondition()
+        self._condition: Any = LazyCondition()
         self._state = PENDING
         self._result = self._exception = None
         self._waiters = []

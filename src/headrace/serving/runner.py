@@ -10,9 +10,10 @@ from headrace.device.device import Device
 from headrace.device.stream import Stream, as_stream
 from headrace.errors import ClosedError, InputError
 from headrace.runtime.ending import Ending, our_calls
-from headrace.runtime.pending import Pending, Results
+from headrace.runtime.pending import Pending, Results, in_flight
 from headrace.serving.dispatcher import Dispatcher
 from headrace.serving.futures import Future
+from headrace.serving.state.state import State
 
 Feed = Mapping[str, Any]
 Outputs = Iterable[str] | None
@@ -71,26 +72,45 @@ class Runner(ABC, Generic[Wanted]):
     def _choose(self, outputs: Outputs, to: str) -> Wanted: ...
 
     @our_calls.mark
-    def run(self, feed: Feed, outputs: Outputs = None, *, to: To = "host", stream: Any = None) -> Results:
+    def run(
+        self, feed: Feed, outputs: Outputs = None, *, to: To = "host", stream: Any = None, state: State | None = None
+    ) -> Results:
         """Run one request, and return the outputs by name: arrays, or with `to="device"` tensors.
 
         With `stream`, the request is ordered after the work on it and before what follows, and tensors are returned
-        without waiting.
+        without waiting. With `state`, that gives the carried inputs and takes the carried outputs.
         """
         if builder.offer or self._ending.reason:
             self._enter()
+        if state is not None:
+            wanted = self._of_state(state, outputs, to)
+            return state._stepper.run(state, feed, wanted, self._stream(stream))
         want = self._everything if outputs is None and to == "host" else self._want(outputs, to)
         return self._start(feed, want, stream if stream is None else self._stream(stream), True).finish()
 
     @our_calls.mark
     def submit(
-        self, feed: Feed, outputs: Outputs = None, *, to: To = "host", stream: Any = None, block: bool = True
+        self,
+        feed: Feed,
+        outputs: Outputs = None,
+        *,
+        to: To = "host",
+        stream: Any = None,
+        block: bool = True,
+        state: State | None = None,
     ) -> Future:
         """As `run`, with a future. Host inputs have been read on return.
 
         While the queue is full it waits, or with `block=False` raises BusyError.
         """
-        self._enter()
+        if builder.offer or self._ending.reason:
+            self._enter()
+        if state is not None:
+            wanted = self._of_state(state, outputs, to)
+            self._dispatcher.admit(block)
+            if stream is None:
+                return state._stepper.submit(state, feed, wanted)
+            return state._stepper.submit_now(state, feed, wanted, self._stream(stream))
         want, caller_stream = self._want(outputs, to), self._stream(stream)
         self._dispatcher.admit(block)
         if self._ending.reason:  # it may have waited
@@ -99,15 +119,26 @@ class Runner(ABC, Generic[Wanted]):
 
     @our_calls.mark
     def map(
-        self, feeds: Iterable[Feed], outputs: Outputs = None, *, to: To = "host", stream: Any = None
+        self,
+        feeds: Iterable[Feed],
+        outputs: Outputs = None,
+        *,
+        to: To = "host",
+        stream: Any = None,
+        state: State | None = None,
     ) -> Iterator[Results]:
         """Each feed's results, in order. It reads a bounded number of feeds ahead, so that their work overlaps."""
         self._enter()
         if isinstance(feeds, Mapping):
             raise InputError("map() takes an iterable of feeds; for one feed, use run()")
+        outputs = outputs if outputs is None or isinstance(outputs, str) else tuple(outputs)
         want, caller_stream = self._want(outputs, to), self._stream(stream)
+        if state is not None:
+            self._of_state(state, outputs, to)
 
         def start(feed: Feed) -> Pending:
+            if state is not None:
+                return in_flight(self.submit(feed, outputs, to=to, stream=stream, state=state), 0)
             self._enter()
             return self._start(feed, want, caller_stream, False)
 
@@ -131,6 +162,13 @@ class Runner(ABC, Generic[Wanted]):
             raise ClosedError(self._ending.reason)
         if builder.offer:
             builder.hold()
+
+    def _of_state(self, state: State, outputs: Outputs, to: str) -> Any:
+        """The outputs of a step. The carried ones are left out unless they are named."""
+        if type(state) is not State or state._session is not self:
+            what = "a state of another session" if type(state) is State else f"a {type(state).__name__}"
+            raise InputError(f"state= is {what}; a session takes those from its own state(), and a pipeline none")
+        return (outputs is None and state._carry.wants.get(to)) or self._want(outputs, to)
 
     def _want(self, outputs: Outputs, to: str) -> Wanted:
         if outputs is None and to == "host":

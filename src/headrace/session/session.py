@@ -15,11 +15,13 @@ from headrace.runtime.route import COUNTS
 from headrace.serving.dispatcher import WINDOW, Dispatcher
 from headrace.serving.futures import MOST_IN_FLIGHT
 from headrace.serving.latency import KEYS, Latencies
-from headrace.serving.merge.limits import Limits, Merge, check_merge, check_queue
+from headrace.serving.merge.limits import Limits, Merge, check_merge, check_queue, for_states
 from headrace.serving.merge.merger import Merger
 from headrace.serving.router import Router
 from headrace.serving.runner import Feed, Outputs, Runner
 from headrace.serving.spread import Spread, check_copyable, choose_devices, on_the_host
+from headrace.serving.state.state import State
+from headrace.serving.state.states import States
 from headrace.serving.warmup import warm_up
 from headrace.session import report
 from headrace.session.opening import open_router
@@ -109,9 +111,9 @@ class Session(Runner[Want]):
         self.router = self._routers[0]
         """The first device's. Pipelines, the tuner and the drop-in work through it; it is no part of the public API."""
         self.inputs, self.outputs = router.traits.inputs, router.traits.outputs
-        self._serve(limits, queue)
+        self._serve(limits, for_states(limits, merge), queue)
 
-    def _serve(self, limits: Limits | None, queue: int | None) -> None:
+    def _serve(self, limits: Limits | None, of_states: Limits | None, queue: int | None) -> None:
         """Put in front of the routers only what was asked for, so that the rest costs a request nothing."""
         routers, count = self._routers, len(self._routers)
         most_bytes = min(MOST_BYTES_IN_FLIGHT, self.router.pools.pinned.limit // 4)
@@ -123,7 +125,9 @@ class Session(Runner[Want]):
         starts = [merger.start for merger in mergers] or [router.start for router in routers]
         spreads = [Spread(self.devices, starts)] if count > 1 else []
         launchers = [merger.launcher for merger in mergers]
-        ends = [part.close for part in (*launchers, dispatcher, *spreads, *routers)]  # type: ignore[attr-defined]
+        with_states = _BATCHES_IN_FLIGHT * of_states.largest_batch if of_states else most
+        self._states = States(routers, dispatcher, of_states, queue or with_states * count)
+        ends = [part.close for part in (self._states, *launchers, dispatcher, *spreads, *routers)]  # type: ignore[attr-defined]
         super().__init__(self.devices[0], dispatcher, *ends)
         if spreads:
             self._stream = spreads[0].adopt
@@ -133,9 +137,23 @@ class Session(Runner[Want]):
     def _choose(self, outputs: Outputs, to: str) -> Want:
         return choose_outputs([spec.name for spec in self.outputs], outputs, to)
 
-    def warmup(self, *feeds: Feed) -> None:
-        """Build the buckets of these feeds now, and wait for that and for any other build under way."""
+    def state(self, carry: Mapping[str, str] | None = None) -> State:
+        """A state to pass to each step of one sequence, such as a decoder's cache. It stays on the device.
+
+        carry: for each carried input, the output that is its next value. By default they are found by name and shape.
+        """
         self._enter()
+        return self._states.open(self, carry)
+
+    def warmup(self, *feeds: Feed, state: State | None = None) -> None:
+        """Build the buckets of these feeds now, and wait for that and for any other build under way.
+
+        With `state`, each feed is a possible next step of that state, which is not advanced.
+        """
+        self._enter()
+        if state is not None:
+            want = self._of_state(state, None, "host")
+            feeds = tuple(state._stepper.whole_feed(state, feed, want) for feed in feeds)
         if len(self.devices) > 1:  # another library's tensor can be read only on its own device
             feeds = tuple(on_the_host(feed, self.devices) for feed in feeds)
         for router in self._routers:
@@ -148,19 +166,20 @@ class Session(Runner[Want]):
         accounts = [router.explain(report.explain) for router in self._routers]
         for index, merger in enumerate(self._mergers):
             accounts[index] += f"\n{merger.explain()}"
-        return "\n".join(accounts)
+        return "\n".join([*accounts, *self._states.explain()])
 
     def stats(self) -> dict[str, int]:
         """The sums over its devices, but the most `lanes` of any, and each route's latency quantiles."""
         totals = total([router.stats(_stats) for router in self._routers])
         launchers = [merger.launcher for merger in self._mergers]
-        return totals | {
+        totals |= {
             "requests": totals["requests"] + sum(launcher.uncounted for launcher in launchers),
             "merged": sum(launcher.merged for launcher in launchers),
             "merged_launches": sum(launcher.launches for launcher in launchers),
             "refused": self._dispatcher.refused,
             **self._latencies.quantiles(),
         }
+        return totals | {name: totals.get(name, 0) + count for name, count in self._states.stats().items()}
 
 
 def total(each: Sequence[dict[str, int]]) -> dict[str, int]:

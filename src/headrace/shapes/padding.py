@@ -17,6 +17,8 @@ class Fill:
 
     axes: frozenset[int] = frozenset()
     constant: bytes = b""
+    masked: frozenset[int] = frozenset()
+    """The axes on which the model ignores the padding, so that it need not be written."""
 
     def number(self, dtype: DType) -> object:
         return np.frombuffer(self.constant, dtype)[0] if self.constant else 0

@@ -9,6 +9,7 @@ from headrace.runtime.options import is_within
 
 Merge = bool | Mapping[str, float]
 _LARGEST_BATCH = 1 << 16
+_LARGEST_BATCH_OF_STATES = 512
 _LONGEST_WAIT = 60
 
 
@@ -32,6 +33,12 @@ def check_merge(merge: object) -> Limits | None:
     if not is_within(batch, Integral, 2, _LARGEST_BATCH):
         raise InputError(f"merge['largest_batch'] is {batch!r}; use a number of rows from 2 to {_LARGEST_BATCH:,}")
     return Limits(float(wait), int(batch))
+
+
+def for_states(limits: Limits | None, merge: Merge) -> Limits | None:
+    """Streams come by the thousand, each with very little work, so by default more of them share a launch."""
+    is_given = isinstance(merge, Mapping) and "largest_batch" in merge
+    return limits if limits is None or is_given else limits._replace(largest_batch=_LARGEST_BATCH_OF_STATES)
 
 
 def check_queue(queue: Any) -> int | None:

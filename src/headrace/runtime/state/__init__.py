@@ -1,0 +1,1 @@
+"""What a state carries, and how its values lie in memory."""

@@ -1,0 +1,136 @@
+"""The steps of several states as the rows of one request.
+
+States of different lengths end at the same position. The shorter ones start after zeros, which the model's own
+mask hides, because the mask is padded with zeros too.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.runtime.pending import Results
+from headrace.runtime.state.forms import Change, Places, with_size
+from headrace.shapes.specs import Array, Shape
+
+
+class Length(NamedTuple):
+    """Axes that may differ between the states of a launch, all by the same amount.
+
+    Here and in `Rules`, the inputs are numbered with the fed ones first and then the carried ones.
+    """
+
+    axes: Mapping[int, int]
+    mask: int
+
+
+class Rules(NamedTuple):
+    """How a model's steps can be stacked."""
+
+    axes: Sequence[int | None]
+    """The batch axis of each input. One without it must be equal in all the steps."""
+    outputs: Mapping[str, int]
+    lengths: Sequence[Length]
+
+    def key(self, shapes: Sequence[Shape]) -> Hashable:
+        """Equal for steps that can be stacked, and None for one that must go alone."""
+        rows = {shape[axis] for shape, axis in zip(shapes, self.axes, strict=True) if axis is not None}
+        if len(rows) > 1 or any(0 in shape for shape in shapes):  # broadcasting would tie rows to others
+            return None
+        relative = list(shapes)
+        for axes, mask in self.lengths:
+            for index, axis in axes.items():
+                relative[index] = with_size(shapes[index], axis, shapes[index][axis] - shapes[mask][axes[mask]])
+        return tuple(relative)
+
+
+class Stack:
+    """Where each step's rows lie. They are filled up to `count` steps by repeating the last."""
+
+    def __init__(self, rules: Rules, fed: Sequence[Sequence[Array]], carried: Sequence[Shape], count: int) -> None:
+        """`fed` has each step's values, and `carried` the shapes of the first state."""
+        self._rules, self.steps, self.count, self._first = rules, len(fed), count, len(fed[0])
+        columns = [*zip(*fed, *[fed[-1]] * (count - len(fed)), strict=True)]
+        shapes = [*(value.shape for value in fed[0]), *carried]
+        self._rows = rows = next(s[axis] for s, axis in zip(shapes, rules.axes, strict=True) if axis is not None)
+        self._pads: dict[int, tuple[int, Array]] = {}
+        """For each input whose length differs: the axis, and the zeros before each step's values."""
+        for axes, mask in rules.lengths:
+            sizes = np.array([value.shape[axes[mask]] for value in columns[mask]])
+            if (pads := sizes.max() - sizes).any():
+                self._pads |= {index: (axis, pads) for index, axis in axes.items()}
+        for index, (axis, pads) in self._pads.items():
+            shapes[index] = with_size(shapes[index], axis, shapes[index][axis] + int(pads[0]))
+        self._shapes = [
+            s if a is None else with_size(s, a, rows * count) for s, a in zip(shapes, rules.axes, strict=True)
+        ]
+        self.shapes = tuple(self._shapes[self._first :])
+        """Of the carried inputs."""
+        self.fed = [self._stacked(index, column) for index, column in enumerate(columns)]
+
+    @property
+    def is_ragged(self) -> bool:
+        return bool(self._pads)
+
+    def hides_a_whole_row(self) -> bool:
+        """Attention spreads such a row evenly over all positions, so that the zeros would change its result."""
+        masks = [(self.fed[mask], axes[mask]) for axes, mask in self._rules.lengths if mask in self._pads]
+        return not all(mask.any(axis).all() for mask, axis in masks)
+
+    def _stacked(self, index: int, arrays: Sequence[Array]) -> Array:
+        if (axis := self._rules.axes[index]) is None:
+            return arrays[0]
+        if index not in self._pads:
+            return np.concatenate(arrays, axis)
+        whole = np.zeros(self._shapes[index], arrays[0].dtype)
+        for step, array in enumerate(arrays):
+            whole[self._part(index, step, whole.ndim)] = array
+        return whole
+
+    def _part(self, index: int, step: int, rank: int) -> tuple[slice, ...]:
+        part = [slice(None)] * rank
+        part[self._rules.axes[index] or 0] = slice(step * self._rows, (step + 1) * self._rows)
+        if index in self._pads:
+            axis, pads = self._pads[index]
+            part[axis] = slice(pads[step], None)
+        return tuple(part)
+
+    def carried(self, states: Sequence[Sequence[Array]]) -> list[Array]:
+        columns = zip(*states, *[states[-1]] * (self.count - self.steps), strict=True)
+        return [self._stacked(index, column) for index, column in enumerate(columns, self._first)]
+
+    def own(self, value: int, step: int, whole: Array) -> Array:
+        """One step's part of a carried output."""
+        return whole[self._part(self._first + value, step, whole.ndim)].copy()
+
+    def starts(self, places: Places, addresses: Array | int) -> Array:
+        """For each step and carried value, the address that its offsets in these places are counted from."""
+        rows = np.arange(self.count)[:, None] * self._rows
+        starts: Array = rows * np.array(places.strides(self._rules.axes[self._first :])) + addresses
+        if self._pads:
+            none = None, np.zeros(self.count, np.int64)
+            axes, pads = zip(*[self._pads.get(i, none) for i in range(self._first, len(self._shapes))], strict=True)
+            starts += np.array(pads).T * np.array(places.strides(axes))
+        return starts
+
+    def changes(self, changes: Sequence[Change]) -> tuple[Change, ...]:
+        """Each step's, from those of the whole."""
+        return tuple(
+            with_size(change, axis or 0, self._rows) if isinstance(change, tuple) else change
+            for change, axis in zip(changes, self._rules.axes[self._first :], strict=True)
+        )
+
+    def cut(self, results: Results) -> list[Results]:
+        """Each step's rows. They share one block of memory if they lie in it whole."""
+        columns: list[Sequence[Array] | Array] = []
+        for name, whole in results.items():
+            if (axis := self._rules.outputs.get(name)) is None:
+                columns.append([whole.copy() for _ in range(self.steps)])
+            else:
+                parts = whole.reshape(*whole.shape[:axis], self.count, self._rows, *whole.shape[axis + 1 :])
+                columns.append(np.ascontiguousarray(np.moveaxis(parts, axis, 0))[: self.steps])
+        if len(results) == 1:
+            return [{name: part} for part in columns[0]]
+        rows = zip(*columns, strict=True) if columns else repeat((), self.steps)
+        return [dict(zip(results, parts, strict=True)) for parts in rows]

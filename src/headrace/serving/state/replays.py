@@ -1,0 +1,193 @@
+"""A step whose bucket has a graph: states are copied straight into the lane's arena, and what is new straight back.
+
+The arena keeps its inputs after a replay. So if nothing else has used the lane since a state's last step, only what
+that step changed is copied in.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from headrace.buckets.plan import Plan
+from headrace.buckets.scheduler import CROWDED
+from headrace.device.batch import Batch
+from headrace.device.memory import Memory
+from headrace.device.pool import Pools
+from headrace.device.stream import Stream
+from headrace.device.tensor import Tensor
+from headrace.runtime.outputs import OnDevice
+from headrace.runtime.placement import Placement, cut
+from headrace.runtime.program import GraphProgram, Replay
+from headrace.runtime.request import Request, Want
+from headrace.runtime.route import Route
+from headrace.runtime.state.carry import Carry
+from headrace.runtime.state.forms import Change, Places, Table
+from headrace.runtime.state.stack import Stack
+from headrace.serving.router import Router
+from headrace.serving.state.copies import follow, loading, storing
+from headrace.serving.state.store import Fed, Held, Home, Stepping
+from headrace.shapes.flow import Update
+from headrace.shapes.layout import Place
+from headrace.shapes.specs import Array, Shape
+
+_MOST_BINDINGS = 4096
+
+
+class _Unread:
+    """A carried value as planning sees it. A build that wants it for a sample gets a copy, and so advances nothing."""
+
+    __slots__ = ("_index", "_read", "shape")
+
+    def __init__(self, shape: Shape, index: int, read: Callable[[], list[Array]]) -> None:
+        self.shape, self._index, self._read = shape, index, read
+
+    def copy(self) -> Array:
+        return self._read()[self._index]
+
+
+class _Reading:
+    """Downloads the carried values when one is first asked for."""
+
+    __slots__ = ("_arrays", "_read")
+
+    def __init__(self, read: Callable[[], list[Array]]) -> None:
+        self._read = read
+        self._arrays: list[Array] = []
+
+    def __call__(self) -> list[Array]:
+        self._arrays = self._arrays or self._read()
+        return self._arrays
+
+
+class _Binding(NamedTuple):
+    """Where a plan's graph has the carried inputs and outputs, and what a step changes."""
+
+    targets: Places
+    sources: Places
+    changes: tuple[Change, ...]
+
+
+class _StepReplay(Replay):
+    """A program's replay, with one table of copies before its steps and one after them."""
+
+    def __init__(
+        self, replay: Replay, carry: Carry, helds: Sequence[Held], loads: Table, stores: Table, clears: bool
+    ) -> None:
+        super().__init__(replay.lanes, replay.inputs, replay.steps, replay.outputs)
+        self._carry, self._helds, self._loads, self._stores, self._clears = carry, helds, loads, stores, clears
+
+    def _load(
+        self, values: list[Any], request: Request, placement: Placement, batch: Batch, pools: Pools
+    ) -> list[Memory]:
+        used = follow(self._helds, batch)
+        if self._clears:
+            batch.fill(self.inputs, b"\0", placement.packing.size)
+        used += batch.copy_table(self._loads, pools.pinned)
+        return used + placement.packing.load_around(values, self._carry.positions, self.inputs, batch, pools)
+
+    def _unload(
+        self, request: Request, placement: Placement, held: list[Memory], batch: Batch, pools: Pools, waits: bool
+    ) -> OnDevice:
+        held += batch.copy_table(self._stores, pools.pinned)
+        return super()._unload(request, placement, held, batch, pools, waits)
+
+
+class Replays:
+    """Takes the steps that it can in a router's place, on that router's programs."""
+
+    def __init__(
+        self,
+        router: Router,
+        new_home: Callable[[int], Home],
+        read: Callable[[Sequence[Held], Stack | None], list[Array]],
+    ) -> None:
+        self._router, self._new_home, self._read = router, new_home, read
+        self.forget()
+
+    def forget(self) -> None:
+        self._epoch = self._router.table.epoch
+        self._bindings: dict[object, _Binding | None] = {}
+        self._places: dict[tuple[Place, ...], Places] = {}
+
+    def start(
+        self,
+        carry: Carry,
+        helds: Sequence[Held],
+        stack: Stack | None,
+        fed: Fed,
+        want: Want,
+        stream: Stream | None,
+        blocks: bool,
+    ) -> Stepping | None:
+        """None, with nothing queued, leaves the step to the router."""
+        router, table = self._router, self._router.table
+        if type(router) is not Router or table.limits.obstacle or fed.optional or carry.order is None:
+            return None
+        shapes, read = stack.shapes if stack else helds[0][0].shapes, _Reading(partial(self._read, helds, stack))
+        given = fed.values + [_Unread(shape, index, read) for index, shape in enumerate(shapes)]
+        values = [given[index] for index in carry.order]
+        if any(isinstance(values[index], Tensor | _Unread) for index in table.guards.seen):
+            return None
+        plan = router.plan_for(values, fed.key and (fed.key, shapes, carry))
+        if plan.routes[False] is not Route.REPLAY or plan.masks or plan.split:
+            return None
+        compiled, placement = plan.compiled, plan.placement
+        assert compiled is not None and placement is not None
+        if (binding := self._binding(plan, carry, carry.updates(fed.values), shapes)) is None:
+            return None
+        if not isinstance(program := compiled.pick(stream), GraphProgram):
+            return None
+        lane, replay, (form, home) = program.lane, program.replay, helds[0]
+        after, stores, moved = storing(helds, stack, binding.changes, binding.sources, replay.outputs, self._new_home)
+        loads = stack and loading(helds, stack, binding.targets, replay.inputs)
+        is_idle = (last := lane.last) is not None and last.finished and not lane.lock.locked()
+        waits = stream is None or bool(want.host)
+        with lane.lock:
+            if program.instance is None:
+                return None
+            if loads is None:
+                is_loaded = home.loaded is not None and home.loaded[:3] == (lane.last, program, form)
+                loads = loading(helds, None, binding.targets, replay.inputs, home.loaded[3] if is_loaded else None)
+            step = _StepReplay(replay, carry, [*helds, *moved], loads, stores, bool(stack and stack.is_ragged))
+            request = Request(values, want, (), stream, blocks)
+            pending = step.queue(
+                request, placement, router.pools, None, stream or lane.stream, waits and blocks and is_idle
+            )
+        if stack is None:
+            after[0][1].loaded = pending.done, program, after[0][0], binding.changes
+        pending.waits = waits
+        router.requests += 1
+        router.note(plan, Route.REPLAY, values)
+        if compiled.crowding >= CROWDED:
+            router.scheduler.widen(plan.bucket, compiled, values)
+        return Stepping(pending, lambda _: after)
+
+    def _binding(
+        self, plan: Plan, carry: Carry, updates: tuple[Update, ...], shapes: tuple[Shape, ...]
+    ) -> _Binding | None:
+        if self._epoch != self._router.table.epoch or len(self._bindings) >= _MOST_BINDINGS:
+            self.forget()
+        bindings, key = self._bindings, (plan, carry, updates)
+        if key not in bindings:
+            bindings[key] = self._bind(plan, carry, updates, shapes)
+        return bindings[key]
+
+    def _bind(
+        self, plan: Plan, carry: Carry, updates: tuple[Update, ...], shapes: tuple[Shape, ...]
+    ) -> _Binding | None:
+        """None if a carried input's padding would have to be written."""
+        placement = plan.placement
+        assert placement is not None
+        packing, targets = placement.packing, [placement.packing.places[index] for index in carry.positions]
+        if not all(packing.ignores_padding(*pair) for pair in zip(carry.positions, shapes, strict=True)):
+            return None
+        outputs = cut(placement.places, placement.cuts)
+        sources = [outputs[name].place if name else target for name, target in zip(carry.outputs, targets, strict=True)]
+        changes = carry.forms.changes(
+            updates, shapes, [outputs[name].shape if name else None for name in carry.outputs]
+        )
+        return _Binding(self._shared(targets), self._shared(sources), changes)
+
+    def _shared(self, places: Sequence[Place]) -> Places:
+        """One object for all the plans of a bucket, so that they share the forms' tables."""
+        return self._places.setdefault(tuple(places), Places(places))
