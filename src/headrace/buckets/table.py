@@ -10,6 +10,7 @@ from operator import attrgetter
 
 from headrace.backends.protocol import Traits
 from headrace.buckets.bucket import Bucket, Compiled, Guards, Key, Member
+from headrace.buckets.growth import Growth
 from headrace.buckets.guards import GuardInputs
 from headrace.buckets.padding import COARSE, FINE, Filled, Padding
 from headrace.buckets.plan import Plan
@@ -43,7 +44,7 @@ class Table:
         """Over the axes as the model declares them."""
         self.studied: dict[Guards, Padding] = {}
         self.varied: set[Member] = set()
-        self._traits, self._is_host = traits, is_host
+        self._traits, self._is_host, self._growth = traits, is_host, Growth(traits)
         self._names = [spec.name for spec in padding.specs]
         self.itemsizes = [spec.dtype.itemsize if spec.dtype else 0 for spec in padding.specs]
         """Bytes stand for a bucket's work, so an input that is only a length may be given more."""
@@ -166,7 +167,7 @@ class Table:
     def _choices(self, shapes: tuple[Shape, ...], guards: Guards, padding: Padding | None) -> Iterator[Bucket]:
         for steps in () if padding is None else (COARSE, FINE) if padding.options.auto else (COARSE,):
             assert padding is not None
-            key = Key(*padding.round_up(shapes, self.varied, steps), guards)
+            key = Key(*padding.round_up(shapes, self.varied, steps, self._growth.least(shapes)), guards)
             if key.masked and _may_serve(bucket := self.bucket(key)):
                 yield bucket
         yield self.bucket(Key(shapes, (), guards))
