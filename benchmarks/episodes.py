@@ -17,6 +17,7 @@ SIGMA = 0.6
 DETECTOR_SIDES = range(736, 1505, 32)
 DECODER_STEPS = 63
 SILERO_CHUNKS = 100
+GPT2_CACHE = {f"past_key_values.{n}.{kind}": f"present.{n}.{kind}" for n in range(6) for kind in ("key", "value")}
 
 
 def _lengths(rng: np.random.Generator, median: int, count: int = 1) -> np.ndarray:
@@ -82,13 +83,19 @@ def audio_streams(streams: int = 64) -> Episode:
     return episode
 
 
-def generation() -> Episode:
+def empty_cache() -> Feed:
+    return dict.fromkeys(GPT2_CACHE, np.zeros((1, 12, 0, 64), np.float32))
+
+
+def is_prompt(feed: Feed) -> bool:
+    return not feed["position_ids"][0, 0]
+
+
+def generation(passes_cache: bool = True) -> Episode:
     """A prompt, then one token a step. Tokens are drawn, not chosen, so that every contender is sent the same ones."""
-    names = [f"{layer}.{kind}" for layer in range(6) for kind in ("key", "value")]
 
     def episode(rng: np.random.Generator) -> Requests:
-        cache = {f"past_key_values.{name}": np.zeros((1, 12, 0, 64), np.float32) for name in names}
-        past = 0
+        cache, past = empty_cache() if passes_cache else {}, 0
         for new in [*_lengths(rng, 40), *[1] * DECODER_STEPS]:
             outputs = yield {
                 "input_ids": rng.integers(50_257, size=(1, new)),
@@ -96,7 +103,7 @@ def generation() -> Episode:
                 "position_ids": np.arange(past, past + new)[None],
                 **cache,
             }
-            cache, past = {f"past_key_values.{name}": outputs[f"present.{name}"] for name in names}, past + new
+            cache, past = {name: outputs[GPT2_CACHE[name]] for name in cache}, past + new
 
     return episode
 

@@ -9,6 +9,7 @@ from benchmarks.suites import (
     latency,
     libraries,
     pytorch,
+    state,
     throughput,
     traffic,
     tune,
@@ -16,6 +17,7 @@ from benchmarks.suites import (
 
 SUITES = {
     "traffic": traffic.ROWS,
+    "state": state.ROWS,
     "latency": latency.ROWS,
     "fused": fused.ROWS,
     "torch": pytorch.ROWS,

@@ -40,7 +40,7 @@ class Traffic:
 
 
 @cache
-def _load_libraries(device: str) -> None:
+def load_libraries(device: str) -> None:
     """So that no contender pays time or memory for loading cuBLAS and cuDNN."""
     for workload, size in ((workloads.upscale(), (1, 16, 16)), (workloads.link(0), (1,))):
         ort_run(workload.model, device)(workload.feed(*size))
@@ -52,7 +52,7 @@ def measure(traffic: Traffic, machine: Machine, result: Result, **keywords: Any)
     def used() -> int:
         return device.driver.memory()[0]
 
-    _load_libraries(machine.device)
+    load_libraries(machine.device)
     gc.collect()
     device.trim()  # what earlier rows left in the pools would hide this row's memory
     before, earlier, start = used(), {}, perf_counter()

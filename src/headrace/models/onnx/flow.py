@@ -53,9 +53,9 @@ def _updates(output: ir.Value, past: ir.Value, branch: Branch) -> Iterator[tuple
             yield from _updates(inner, past, {**branch, switch: is_true})
     elif node.op_type == "Concat" and _origin(node.inputs[0]) is past and past.shape is not None:
         yield branch, node.attributes["axis"].value % len(past.shape)
-    elif (first := _FIRST_PAST.get((node.domain, node.op_type))) and (index := node.outputs.index(value)) in (1, 2):
-        if past in map(_origin, node.inputs[first + index - 1 : first + index]):
-            yield branch, 2
+    elif first := _FIRST_PAST.get((node.domain, node.op_type)):
+        caches = zip(map(_origin, node.inputs[first : first + 2]), node.outputs[1:], strict=False)
+        yield from [(branch, 2)] * ((past, value) in caches)
 
 
 def _tables(graph: ir.Graph, branch: Branch) -> Iterator[tuple[Branch, str, range]]:

@@ -43,7 +43,7 @@ class Carry:
         with suppress(RewriteError):
             if traits.rewriter is not None:
                 flow = traits.rewriter.flow({name: output for name, output in pairs.items() if output is not None})
-        self._ways = [
+        self._ways: list[list[tuple[Branch, Update]]] = [
             [(branch, update) for branch, update in flow.updates.get(name, ()) if self._is_fed(branch)]
             if output is not None
             else [({}, "keep")]

@@ -174,7 +174,8 @@ def _table(rows: list[tuple[int, ...]]) -> Table:
 
 def between(table: Table, target: int, source: int) -> Table:
     """The table with addresses in place of its offsets."""
-    return table + np.array((target, 0, source, 0, 0, 0, 0))
+    placed: Table = table + np.array((target, 0, source, 0, 0, 0, 0))
+    return placed
 
 
 def joined(tables: Sequence[Table], column: int, blocks: Sequence[int], starts: Array) -> Table:

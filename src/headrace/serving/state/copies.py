@@ -30,7 +30,7 @@ def loading(
     if stack is None:
         form, home = helds[0]
         return between(form.loads(targets, since), address, home.block.address)
-    forms, homes = zip(*helds, *helds[-1:] * (stack.count - len(helds)), strict=True)  # type: ignore[operator]
+    forms, homes = zip(*helds, *[helds[-1]] * (stack.count - len(helds)), strict=True)
     tables = {form: form.loads(targets) for form in set(forms)}
     blocks = [home.block.address for home in homes]
     return joined([*map(tables.__getitem__, forms)], SOURCE, blocks, stack.starts(targets, address))
@@ -42,7 +42,7 @@ def storing(
     changes: tuple[Change, ...],
     sources: Places,
     addresses: Array | int,
-    new_home: Callable[[int], Home],
+    new_home: Callable[[int, Home], Home],
     anew: bool = False,
 ) -> tuple[list[Held], Table, list[Held]]:
     """The states after the changes, the copies that make them so, and those among them that have a new block.
@@ -55,7 +55,7 @@ def storing(
     for form, home in helds:
         form, is_in_place, stored, from_old = moves[form]
         if not is_in_place:
-            old, home = home, new_home(form.size)
+            old, home = home, new_home(form.size, home)
             kept.append(between(from_old, home.block.address, old.block.address))
             moved.append((form, home))
         after.append((form, home))

@@ -45,8 +45,8 @@ class DeviceStore:
         self._replays = Replays(router, self._home, self._arrays)
         load_copy_kernel(self._stream)
 
-    def _home(self, size: int) -> Home:
-        home = Home(self._account, size_class(size))
+    def _home(self, size: int, old: Home | None = None) -> Home:
+        home = Home(self._account, size_class(size), old)
         home.block = self._pools.device.take(size)
         return home
 

@@ -22,9 +22,9 @@ class HostStore:
     def __init__(self, router: Router, account: Account) -> None:
         self._router, self._account = router, account
 
-    def _held(self, forms: Forms, arrays: Sequence[Array]) -> Held:
+    def _held(self, forms: Forms, arrays: Sequence[Array], old: Home | None = None) -> Held:
         form = forms.of(tuple([array.shape for array in arrays]))
-        home = Home(self._account, form.nbytes)
+        home = Home(self._account, form.nbytes, old)
         home.arrays = arrays
         return form, home
 
@@ -33,7 +33,7 @@ class HostStore:
 
     def replaced(self, held: Held, values: Sequence[Any], stream: Stream | None) -> Held:
         pairs = zip(held[1].arrays, values, strict=True)
-        return self._held(held[0].forms, [old if new is None else on_host(new).copy() for old, new in pairs])
+        return self._held(held[0].forms, [old if new is None else on_host(new).copy() for old, new in pairs], held[1])
 
     def read(self, held: Held) -> list[Array]:
         return [array.copy() for array in held[1].arrays]
@@ -56,11 +56,11 @@ class HostStore:
             for name in more:
                 del results[name]
             after = []
-            for step, old in enumerate(states):
-                arrays = list(old)
+            for step, (_, old) in enumerate(helds):
+                arrays = list(old.arrays)
                 for index, whole in new.items():
                     arrays[index] = stack.own(index, step, whole) if stack else whole
-                after.append(self._held(carry.forms, arrays))
+                after.append(self._held(carry.forms, arrays, old))
             return after
 
         feed = fed.feed(carry, stack.carried(states) if stack else states[0])

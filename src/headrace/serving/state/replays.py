@@ -98,7 +98,7 @@ class Replays:
     def __init__(
         self,
         router: Router,
-        new_home: Callable[[int], Home],
+        new_home: Callable[[int, Home], Home],
         read: Callable[[Sequence[Held], Stack | None], list[Array]],
     ) -> None:
         self._router, self._new_home, self._read = router, new_home, read
@@ -139,7 +139,7 @@ class Replays:
             return None
         lane, replay, (form, home) = program.lane, program.replay, helds[0]
         after, stores, moved = storing(helds, stack, binding.changes, binding.sources, replay.outputs, self._new_home)
-        loads = stack and loading(helds, stack, binding.targets, replay.inputs)
+        loads = loading(helds, stack, binding.targets, replay.inputs) if stack else None
         is_idle = (last := lane.last) is not None and last.finished and not lane.lock.locked()
         waits = stream is None or bool(want.host)
         with lane.lock:

@@ -227,14 +227,12 @@ class Stepper:
         for step in cancelled:
             self._end([step], None)
         for step in steps:
-            if step in left_out:
-                continue
-            if (held := (state := step.state)._held) is None or state._is_new or step.extra:
-                if isinstance(held := outcome_of(partial(self._before, step, None)), BaseException):  # type: ignore[assignment]
-                    left_out.add(step)
-                    self._end([step], held)
-                    continue
-            step.held = held  # type: ignore[assignment]
+            try:
+                if step not in left_out:
+                    step.held = self._before(step, None)
+            except Exception as error:
+                left_out.add(step)
+                self._end([step], error)
         steps = [step for step in steps if step not in left_out] if left_out else steps
         launches: list[tuple[Sequence[Step], Stack | None]] = []
         if self.grouping and len(steps) > 1:
@@ -247,9 +245,10 @@ class Stepper:
 
     def _before(self, step: Step, stream: Stream | None) -> Held:
         """The values that a step starts from. The state takes on those in its feed only if the step succeeds."""
-        state, carry = step.state, step.state._carry
-        state._require_open()
+        state = step.state
+        carry = state._carry
         if state._is_new or state._held is None:
+            state._require_open()
             shapes = carry.first_shapes([np.shape(value) for value in step.values])
             if state._held is None or state._held[0].shapes != shapes:
                 state._held = None

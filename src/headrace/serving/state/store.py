@@ -24,19 +24,21 @@ class Account:
         self._claiming = threading.Lock()
         self.nbytes = 0
 
-    def claim(self, home: "Home", nbytes: int) -> None:
-        budget = self._router.budget
+    def claim(self, home: "Home", nbytes: int, freed: int) -> None:
+        """A home that takes the place of another needs room only for the difference."""
+        budget, more = self._router.budget, nbytes - freed
         with self._claiming:
-            if nbytes > budget.room_for_programs() + budget.program_bytes:
+            if more > 0 and more > budget.room_for_programs() + budget.program_bytes:
                 self._pool.trim()
-                if nbytes > budget.room_for_programs() + budget.program_bytes:
+                if more > budget.room_for_programs() + budget.program_bytes:
                     raise OutOfMemoryError(
                         f"{budget.name} leaves no room for a state of {format_bytes(nbytes)}, beside the "
                         f"{format_bytes(self.nbytes)} that states hold; close one, or raise memory_limit"
                     )
             home.nbytes = nbytes
             self.add(nbytes)
-        self._router.scheduler.keep_within_limit()
+        if more > 0:
+            self._router.scheduler.keep_within_limit()
 
     def add(self, nbytes: int) -> None:
         """It takes no lock, since a finalizer calls it."""
@@ -51,11 +53,11 @@ class Home:
     arrays: Sequence[Array]
     block: Lease
 
-    def __init__(self, account: Account, nbytes: int) -> None:
+    def __init__(self, account: Account, nbytes: int, old: "Home | None" = None) -> None:
         self._account, self.nbytes = account, 0
         self.loaded: Any = None
         """What its latest replay left in a lane's arena."""
-        account.claim(self, nbytes)
+        account.claim(self, nbytes, old.nbytes if old else 0)
 
     def __del__(self) -> None:
         self._account.add(-self.nbytes)
