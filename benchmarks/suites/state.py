@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, cycle, islice
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def _expected() -> list[dict[str, np.ndarray]]:
     return [*map(decoder_peers.ort_passed_back(workloads.distilgpt2(), "cpu"), _feeds(1)[:_CHECKED_STEPS])]
 
 
-def _stepping(session: hr.Session) -> Runner:
+def stepping(session: hr.Session) -> Runner:
     """A new state for each prompt, which counts in that request's time."""
     states: deque[hr.State] = deque(maxlen=1)
 
@@ -49,7 +50,7 @@ def _stepping(session: hr.Session) -> Runner:
     return step
 
 
-def one_decoder(machine: Machine, result: Result) -> None:
+def one_decoder(most_ms: float, machine: Machine, result: Result, **keywords: Any) -> None:
     model, episode, device = workloads.distilgpt2(), episodes.generation(passes_cache=False), hr.Device(machine.device)
 
     def used() -> int:
@@ -64,8 +65,8 @@ def one_decoder(machine: Machine, result: Result) -> None:
     gc.collect()
     device.trim()
     before, earlier, start = used(), {}, perf_counter()
-    with hr.Session(model, machine.device) as session:
-        opening, step = perf_counter() - start, _stepping(session)
+    with hr.Session(model, machine.device, **keywords) as session:
+        opening, step = perf_counter() - start, stepping(session)
         log = drive(step, episode, machine.traffic_seconds, LAST, lambda: earlier.update(session.stats()))
         held, stats = used() - before, session.stats()
         _check("Headrace", step, expected, machine)
@@ -73,7 +74,7 @@ def one_decoder(machine: Machine, result: Result) -> None:
 
     last = log.seconds[-LAST:]
     result.notes.append(f"means, from {len(log.seconds):,} requests in {machine.traffic_seconds:g} s")
-    result.add(f"Headrace, last {len(last)}", 1e3 * last.mean(), "ms", most=0.8)
+    result.add(f"Headrace, last {len(last)}", 1e3 * last.mean(), "ms", most=most_ms)
     openers = {"ORT, cache passed back": decoder_peers.ort_passed_back, "ORT, cache bound": decoder_peers.ort_bound}
     if machine.torch:
         openers["Transformers, static cache, compiled"] = decoder_peers.transformers_compiled
@@ -181,7 +182,7 @@ def many_decoders(machine: Machine, result: Result) -> None:
                 yield [future.result() for future in futures]
 
     with hr.Session(model, machine.device) as session:
-        steps = map(_stepping(session), (feed for feeds in cycle(texts) for feed in feeds))
+        steps = map(stepping(session), (feed for feeds in cycle(texts) for feed in feeds))
         one = _rate(map(len, steps), machine.traffic_seconds / 2)
     with hr.Session(model, machine.device, merge=True) as session:
         many = _rate(map(len, rounds(session)), machine.traffic_seconds)
@@ -194,7 +195,7 @@ def many_decoders(machine: Machine, result: Result) -> None:
 
 
 ROWS = [
-    Row("distilgpt2, with state=", one_decoder),
+    Row("distilgpt2, with state=", partial(one_decoder, 0.8, engine="onnxruntime")),
     Row("distilgpt2 in PyTorch, with a StaticCache", static_cache, needs_gpu=True),
     Row(f"silero, {STREAMS:,} states", many_streams),
     Row(f"distilgpt2, {SEQUENCES} states", many_decoders),

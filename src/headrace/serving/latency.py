@@ -70,6 +70,10 @@ class Latencies:
         concurrent.futures.Future.add_done_callback(pending.future, note)
         return pending
 
+    def note(self, route: Route | None, started: float) -> None:
+        """For a request that did not pass through `start`, and has just ended well."""
+        self._times[route].seconds.append(perf_counter() - started)
+
     def quantiles(self) -> dict[str, int]:
         """In microseconds, rounded up. They are 0 for a route that no request has taken."""
         ranked = {name: sorted(self._times[route].seconds.copy()) or [0.0] for route, name in ROUTES.items()}

@@ -143,7 +143,7 @@ class Session(Runner[Want]):
         carry: for each carried input, the output that is its next value. By default they are found by name and shape.
         """
         self._enter()
-        return self._states.open(self, carry)
+        return self._states.open(self, carry, self._latencies)
 
     def warmup(self, *feeds: Feed, state: State | None = None) -> None:
         """Build the buckets of these feeds now, and wait for that and for any other build under way.

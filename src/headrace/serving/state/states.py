@@ -7,6 +7,7 @@ from functools import cached_property
 from headrace.errors import ClosedError
 from headrace.runtime.state.pairing import Pairs, check_pairs, find_pairs
 from headrace.serving.dispatcher import Dispatcher
+from headrace.serving.latency import Latencies
 from headrace.serving.merge.limits import Limits
 from headrace.serving.router import Router
 from headrace.serving.state.state import State
@@ -26,7 +27,7 @@ class States:
     def _found(self) -> Pairs:
         return find_pairs(self._routers[0].traits.inputs, self._routers[0].traits.outputs)
 
-    def open(self, session: object, carry: object) -> State:
+    def open(self, session: object, carry: object, latencies: Latencies) -> State:
         """On the device that has the fewest."""
         traits = self._routers[0].traits
         pairs = self._found if carry is None else check_pairs(carry, traits.inputs, traits.outputs)
@@ -34,7 +35,7 @@ class States:
             if self._closed:
                 raise ClosedError("the session is closed")
             for router in self._routers[len(self.steppers) :]:
-                self.steppers.append(Stepper(router, self._dispatcher, self._limits))
+                self.steppers.append(Stepper(router, self._dispatcher, self._limits, latencies))
                 self._dispatcher.widen(self._most)
             return min(self.steppers, key=lambda stepper: len(stepper.states)).open(session, pairs)
 

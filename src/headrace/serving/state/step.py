@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures._base import FINISHED, PENDING, RUNNING
+from time import perf_counter
 from types import MappingProxyType
 from typing import Any
 
@@ -37,7 +38,7 @@ class StepFuture(Future):
 class Step:
     """A checked feed. The values are those of the carry's fed inputs, and `extra` has any others by name."""
 
-    __slots__ = ("extra", "future", "held", "key", "nbytes", "state", "values", "want")
+    __slots__ = ("extra", "future", "held", "key", "nbytes", "started", "state", "values", "want")
     future: StepFuture
     held: Held
     """What it starts from, once its turn has come."""
@@ -47,6 +48,7 @@ class Step:
     ) -> None:
         """`key` stands for the values' shapes. It is None unless they are all arrays."""
         self.state, self.want, self.key, self.values, self.extra, self.nbytes = state, want, key, values, extra, nbytes
+        self.started = perf_counter()
 
 
 # The next two do as the methods of `concurrent.futures.Future` would, in a third of the time.

@@ -29,6 +29,7 @@ from headrace.runtime.state.pairing import Pairs
 from headrace.runtime.state.stack import Stack
 from headrace.serving.dispatcher import Dispatcher
 from headrace.serving.futures import Future
+from headrace.serving.latency import Latencies
 from headrace.serving.merge.limits import Limits
 from headrace.serving.router import Router
 from headrace.serving.state.grouping import Grouping
@@ -47,8 +48,9 @@ _LINGER_SECONDS = 2e-4
 class Stepper:
     """The states of one router."""
 
-    def __init__(self, router: Router, dispatcher: Dispatcher, limits: Limits | None) -> None:
+    def __init__(self, router: Router, dispatcher: Dispatcher, limits: Limits | None, latencies: Latencies) -> None:
         self.router, self._dispatcher, self._limits, self._lock = router, dispatcher, limits, dispatcher.lock
+        self._latencies = latencies
         self.account = Account(router)
         self.is_on_host = bool(router.table.limits.direct or router.table.limits.plain)
         self.store: Store = (HostStore if self.is_on_host else DeviceStore)(router, self.account)
@@ -119,6 +121,7 @@ class Stepper:
             step.held = self._before(step, stream)
             results = (stepping := self._start([step], None, stream, True)).finish()
             step.state._held, step.state._is_new = stepping.after[0], False
+            self._latencies.note(stepping.route, step.started)
             return results
         finally:
             self._flying.discard(step)
@@ -279,6 +282,7 @@ class Stepper:
         if not isinstance(outcome, BaseException):
             for step, held in zip(steps, stepping.after, strict=True):
                 (state := step.state)._held, state._is_new = held, False
+            self._latencies.note(None if stack else stepping.route, steps[len(steps) // 2].started)
         stepping.let_go()
         self._end(steps, outcome)
 

@@ -87,7 +87,7 @@ class Stepping(Pending):
     def __init__(self, pending: Pending, keep: Callable[[Results], Sequence[Held]]) -> None:
         """`keep` takes the carried outputs out of the results."""
         self._pending, self._keep = pending, keep
-        self.done, self.waits = pending.done, pending.waits
+        self.done, self.waits, self.route = pending.done, pending.waits, pending.route
 
     def finish(self) -> Results:
         results = self._pending.finish()
