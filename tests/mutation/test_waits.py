@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import headrace as hr
-from tests.mutation import of_bindings, of_copies, of_engines, of_hip, of_pieces, of_requests, of_tools
+from tests.mutation import of_bindings, of_copies, of_engines, of_hip, of_pieces, of_requests, of_states, of_tools
 from tests.mutation.trial import Trial, play, scenarios_of
 from tests.mutation.waits import find_waits
 
@@ -13,7 +13,7 @@ WAITS = find_waits(Path(hr.__file__).parent)
 IN_HIP = [wait for wait in WAITS if wait.module in [f"headrace.drivers.{n}" for n in ("gpu", "hip", "device_wait")]]
 ON_CPU = Trial(
     [w for w in WAITS if w not in IN_HIP],
-    scenarios_of(of_copies, of_requests, of_engines, of_tools, of_pieces, of_bindings),
+    scenarios_of(of_copies, of_requests, of_states, of_engines, of_tools, of_pieces, of_bindings),
 )
 ON_HIP = Trial(IN_HIP, scenarios_of(of_hip), "hip")
 MARKS = {ON_CPU: [], ON_HIP: [pytest.mark.hip, pytest.mark.standin]}

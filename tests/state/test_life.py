@@ -177,7 +177,7 @@ def test_whichever_driver_call_fails_the_state_is_as_it_was(warm):
                     results = None
             if results is not None:
                 assert_same(results, engine(ids(nth % 10)))
-            assert_same(state.read(), engine.state)
+            assert_same(session.run(ids(0), state=state), engine(ids(0)))
             if not failed:
                 break
         assert 5 < nth < 98
