@@ -74,7 +74,14 @@ def test_noise_alone_costs_no_wait(device):
         session.warmup(rows(3))
         grown = counted(session, lambda: session.run(rows(3), to="device", stream=device.stream()))
         assert (grown["replays"], grown["host_waits"], grown["uploads"]) == (1, 0, 1)
-        assert session.run(rows(0))["y"].shape == (0, 8)
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+def test_noise_may_be_empty(device, opset):
+    source = made("(float[n, m] x) => (float[n, m] y) { r = RandomNormalLike(x)  y = Add(x, r) }", opset)
+    with open_session(source, device) as session:
+        for shape in ((2, 3), (0, 3), (2, 0)):
+            assert session.run({"x": floats(*shape)})["y"].shape == shape
 
 
 def test_a_seeded_operator_keeps_the_engines_sequence(device):

@@ -10,7 +10,7 @@ import pytest
 import headrace as hr
 from headrace.buckets.builder import builder
 from headrace.runtime.fallback import Fallback
-from headrace.serving.pieces import rivals
+from headrace.serving.pieces import payoff
 from headrace.serving.pieces.members import Members
 from tests.models import add_one, assert_same, counted, floats, open_session, plain
 from tests.pieces import cases
@@ -283,11 +283,11 @@ def test_a_piece_with_no_graph_may_go_from_host_to_host(cpu, monkeypatch, name):
 def test_a_model_that_is_quicker_whole_is_not_run_in_pieces(cpu, monkeypatch):
     """Each reading of the clock takes a second, and a run of the pieces ten more."""
     clock, engine = iter(range(10**6)), plain(SPEECH)
-    for module in ("rivals", "router"):
+    for module in ("payoff", "router"):
         monkeypatch.setattr(f"headrace.serving.pieces.{module}.perf_counter", lambda: next(clock))
     with warm(SPEECH, cpu, [sentence()]) as session:
         router, run_pieces = session.router, session.router._run_pieces
-        router._rivals = rivals.Rivals({"on the CPU": router.backend.run_on_cpu}, router.scheduler.add_job)
+        router._payoff = payoff.Payoff({"on the CPU": router.backend.run_on_cpu}, router.scheduler.add_job)
         router._run_pieces = lambda *arguments: ([next(clock) for _ in range(10)], run_pieces(*arguments))[1]
         for _ in range(20):
             assert_same(session.run(sentence()), engine(sentence()), TOLERANCE)

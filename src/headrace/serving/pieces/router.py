@@ -10,13 +10,13 @@ from typing import Any
 from headrace.device.staging import inspect
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
-from headrace.errors import EngineError
+from headrace.errors import EngineError, ModelError
 from headrace.models.onnx.cut import Cut, Kind, Piece
 from headrace.runtime.pending import Pending, Results
 from headrace.runtime.plain import call_engine
 from headrace.runtime.request import Want, on_host
 from headrace.runtime.route import COUNTS, Route
-from headrace.serving.pieces import Recipe, account, rivals
+from headrace.serving.pieces import Recipe, account, payoff
 from headrace.serving.pieces.demand import Demand
 from headrace.serving.pieces.members import Members, Unfit, stand_ins
 from headrace.serving.pieces.run import Observer, Run
@@ -60,13 +60,14 @@ class PiecesRouter(Router):
         """The bytes of each set of shapes that has been checked."""
         self._idle_streams: deque[Stream] = deque()
         self._unfit: Unfit | None = None
-        self._rivals: rivals.Rivals | None = None
-        is_small = self.traits.weight_bytes <= rivals.LARGEST_WEIGHTS
+        self._has_run = False
+        self._payoff: payoff.Payoff | None = None
+        is_small = self.traits.weight_bytes <= payoff.LARGEST_WEIGHTS
         if self.fallback is not None and is_small and not self.scheduler.only_in_warmup:
             calls = {"on the CPU": backend.run_on_cpu} | (
                 {} if whole.traits.replans else {"on the device": backend.run}
             )
-            self._rivals = rivals.Rivals(calls, self.scheduler.add_job)
+            self._payoff = payoff.Payoff(calls, self.scheduler.add_job)
         self.fallback = None
         self._only = cut.only_piece()
         self.reads_between_pieces = self._only is None
@@ -88,9 +89,9 @@ class PiecesRouter(Router):
 
     def start(self, feed: Any, want: Want, caller_stream: Stream | None, blocks: bool) -> Pending:
         given, nbytes, producers = self._take(feed, caller_stream)
-        if self.needs_plain(given) or (self._unfit is not None and self._unfit.is_lasting):
+        if self._runs_whole(given):
             return self._start_whole(feed, want, caller_stream, blocks)
-        if self._only is not None:
+        if self._only is not None and all(0 not in value.shape for value in given.values()):
             with suppress(Unfit):  # `_finish` meets it again
                 router, feed = self._for_only(self._only, feed, given)
                 self.requests += 1
@@ -105,6 +106,9 @@ class PiecesRouter(Router):
         if blocks:
             pending.finish()  # now, since the caller's stream must have all the work before what is queued next
         return pending
+
+    def _runs_whole(self, given: Mapping[str, Any]) -> bool:
+        return self.needs_plain(given) or (self._unfit is not None and self._unfit.is_lasting)
 
     def _take(self, feed: Any, caller_stream: Stream | None) -> tuple[dict[str, Any], int, list[Stream]]:
         """The values, their bytes, and the streams of other libraries that are making them."""
@@ -140,22 +144,29 @@ class PiecesRouter(Router):
         self, given: dict[str, Any], want: Want, caller_stream: Stream | None, nbytes: int
     ) -> tuple[Results, Route]:
         is_host_to_host = caller_stream is None and not want.device and Tensor not in map(type, given.values())
-        others, started = self._rivals if is_host_to_host else None, perf_counter()
+        others, started = self._payoff if is_host_to_host else None, perf_counter()
         try:
             if others is not None and (way := others.choose(nbytes)) is not None and way.call is not None:
                 results, route = call_engine(way.call, given, want), Route.EAGER
             else:
                 way, (results, route) = None, self._run_pieces(given, want, caller_stream)
-        except Unfit as unfit:
-            self._unfit = unfit
+        except (Unfit, EngineError) as error:
+            self._give_way(error, given, want)
             return self._start_whole(given, want, caller_stream, True).finish(), Route.EAGER
-        except EngineError as error:
-            self._count(Route.EAGER)
-            self.blame(given, error)
         self._count(route)
         if others is not None and (way is not None or route is Route.REPLAY):
             others.note(way, given, want, nbytes, perf_counter() - started)
         return results, route
+
+    def _give_way(self, error: Unfit | EngineError, given: Mapping[str, Any], want: Want) -> None:
+        """Raises if the request is at fault. The engine may accept a model and yet fail on a part of it."""
+        if isinstance(error, EngineError):
+            try:
+                self.backend.run_on_cpu({name: on_host(value) for name, value in given.items()}, want.names)
+            except (EngineError, ModelError):
+                self.blame(given, error)
+            error = Unfit(f"a piece failed where the whole does not ({error})", is_lasting=not self._has_run)
+        self._unfit = error
 
     def _run_pieces(
         self, given: Mapping[str, Any], want: Want, caller_stream: Stream | None, observer: Observer | None = None
@@ -176,6 +187,7 @@ class PiecesRouter(Router):
                 self._idle_streams.append(stream)
         if not run.takes_arrays.items() <= self._takes_arrays.items():
             self._takes_arrays, self._demands = self._takes_arrays | run.takes_arrays, {}
+        self._has_run = True
         self.padded += run.is_padded and observer is None
         if Route.COLD in run.routes:
             return results, Route.COLD
@@ -212,17 +224,15 @@ class PiecesRouter(Router):
 
     def _rehearse(self, given: dict[str, Any], want: Want, observer: Observer) -> None:
         try:
-            if self.needs_plain(given):
-                raise Unfit("a request gives an optional input")
-            if self._only is None:
+            if self._runs_whole(given):
+                warm_up(self._members.open_whole(), [given], want)
+            elif self._only is None:
                 self._run_pieces(given, want, None, observer)
             else:
                 router, feed = self._for_only(self._only, given, given)
                 observer(router, feed.values())
-        except Unfit:
-            warm_up(self._members.open_whole(), [given], want)
-        except EngineError as error:
-            self.blame(given, error)
+        except (Unfit, EngineError) as error:
+            self._give_way(error, given, want)
 
     def stats(self, of_one: Callable[[Router], dict[str, int]]) -> dict[str, int]:
         own = of_one(self)
@@ -237,7 +247,7 @@ class PiecesRouter(Router):
             lines.append(f"Requests that give the optional input {self.overridden!r} run the model whole.")
         if (unfit := self._unfit) is not None:
             lines.append(f"{'Requests run' if unfit.is_lasting else 'Some requests ran'} the model whole: {unfit}.")
-        if self._rivals is not None and (ways := self._rivals.explain()) is not None:
+        if self._payoff is not None and (ways := self._payoff.explain()) is not None:
             lines.append(ways)
         return "\n".join([*lines, *account.describe(self._cut.main, self._members, of_one)])
 

@@ -21,7 +21,7 @@ _PATIENCE, _TRIAL = 50, 4
 """Pieces that have lost get this many requests in a row, for about 2% of the time."""
 
 
-class Rivals:
+class Payoff:
     """The ways to run a request from host to host. Threads share it without a lock, as they do a `Fallback`."""
 
     def __init__(self, calls: Mapping[str, Call], add_job: Callable[[Steps], None]) -> None:
