@@ -56,7 +56,7 @@ def explain(
         explanation, stats = session.explain(), session.stats()
     signature = [("input", spec) for spec in session.inputs if spec.required] + [("output", s) for s in session.outputs]
     parts = [str(model), table((kind, spec.name, str(spec)) for kind, spec in signature)]
-    if padding.axes:
+    if padding.axes and session.router.warm_up_pieces is None:  # each piece has axes of its own
         parts.append("\n".join(_axis_in_words(padding.label(axis), axis) for axis in padding.axes))
     parts.append(explanation)
     if session.device.driver.is_host and traits.plain_reason is None:
