@@ -138,6 +138,8 @@ class Traits:
     """Why only the engine's own call will do."""
     capture_obstacle: str | None = None
     """Why the model as it is cannot be captured. A rewriting for one bucket may remove that."""
+    made_on_the_cpu: frozenset[str] = frozenset()
+    """The values whose operators the engine lacks on the device."""
     replans: bool = False
     """Whether a change of shape is likely to be slow on the device."""
     builds_each_shape: bool = False

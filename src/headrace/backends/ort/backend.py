@@ -165,6 +165,7 @@ class OrtBackend:
             traits,
             axes=declared_axes(inputs),
             capture_obstacle=first.obstacle,
+            made_on_the_cpu=frozenset() if optimised is None else optimised.made_on_the_cpu,
             replans=on_gpu and optimised is not None and screen.has_convolution(running),
             is_random=is_random,
             is_seeded=screen.is_seeded(running),

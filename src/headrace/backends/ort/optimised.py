@@ -61,7 +61,7 @@ class Optimised:
         if proto.graph.sparse_initializer:
             raise ValueError("it has sparse weights")
         self.model = model = ir.from_proto(proto)
-        self.obstacle = screen.capture_obstacle(model)
+        self.obstacle, self.made_on_the_cpu = screen.capture_obstacle(model), screen.made_on_the_cpu(model)
         _drop_copies(model.graph)
         if model.ir_version < 4:  # which lists every weight as an input
             model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
