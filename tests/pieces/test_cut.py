@@ -8,13 +8,14 @@ import onnx_ir as ir
 import pytest
 
 from benchmarks.workloads import minilm, silero
+from headrace.models.onnx import screen
 from headrace.models.onnx.cut import Piece, cut, needs_cut
 from headrace.models.onnx.specialise import specialise
 from tests.models import assert_same, open_session, plain
 from tests.pieces import cases
 from tests.pieces.cases import made, rows
 from tests.specialise import oracle
-from tests.watched import cpu_devices
+from tests.watched import cpu_devices, open_device
 
 
 def outline(block):
@@ -64,13 +65,36 @@ def test_a_cut_that_would_leave_nothing_to_capture_is_not_made(cpu):
         assert "not cut into pieces" in session.explain()
 
 
+def test_an_operator_that_the_gpu_lacks_gets_a_piece_of_its_own():
+    text = "(float[n, 8] x) => (float[n, 8] y) {{ h = MatMul(x, w)  {}  y = MatMul(up, v) }}"
+    as_run = made(text.format("down = MemcpyToHost(h)  s = Sin(down)  a = Atan(s)  up = MemcpyFromHost(a)"))
+    on_cpu = screen.made_on_the_cpu(ir.from_proto(onnx.load_from_string(as_run)))
+    source = made(text.format("s = Sin(h)  a = Atan(s)  up = Identity(a)"))
+    assert on_cpu == {"s", "a"} and cut(source) is None
+    assert outline(cut(source, on_cpu).main) == ["CAPTURED", "EAGER", "CAPTURED"]
+
+
+@pytest.mark.gpu
+def test_the_pieces_around_such_an_operator_replay():
+    source = made(
+        "(float[8, 8] x) => (float[8, 8] y) { h = MatMul(x, w)  d = Det(h)  s = Mul(x, d)  y = MatMul(s, v) }"
+    )
+    with open_session(source, open_device("cuda")) as session:
+        session.warmup(rows(8))
+        assert_same(session.run(rows(8, 1)), plain(source)(rows(8, 1)), 1e-3)
+        assert session.stats()["replays"] == 1 and "on the CPU" in session.explain()
+
+
 def test_weights_in_a_file_beside_the_model_reach_the_pieces(cpu, tmp_path):
     path = tmp_path / "model.onnx"
     onnx.save(onnx.load_from_string(cases.TWO_STAGES), path, save_as_external_data=True, size_threshold=100)
     with open_session(path, cpu) as session:
         session.warmup(rows(12))
         assert_same(session.run(rows(12)), plain(cases.TWO_STAGES)(rows(12)))
-        assert session.stats()["replays"] == 1
+        for file in tmp_path.iterdir():
+            file.unlink()
+        assert_same(session.run(rows(12)), plain(cases.TWO_STAGES)(rows(12)))
+        assert len(session.router.backend.run(rows(12), ["y"])) == 1 and session.stats()["replays"] == 2
 
 
 SELECT = "inside = Greater(x, zero)  places = NonZero(inside)  at = Transpose(places)  picked = GatherND(x, at)"

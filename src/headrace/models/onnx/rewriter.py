@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -49,9 +49,9 @@ class Rewriter:
         with _as_rewrite_error():
             return find_guards(self._model)
 
-    def needs_cut(self) -> bool:
+    def needs_cut(self, on_cpu: Set[str]) -> bool:
         with _as_rewrite_error():
-            return needs_cut(self._model)
+            return needs_cut(self._model, on_cpu)
 
     def study(self, shapes: Mapping[str, Shape], guards: Mapping[str, Array]) -> list[Axis]:
         with _as_rewrite_error():

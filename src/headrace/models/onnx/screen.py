@@ -10,6 +10,7 @@ COPIES = ("MemcpyFromHost", "MemcpyToHost")
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 _DROPOUT = {"Dropout": 2, "BiasDropout": 4, "BitmaskDropout": 2}  # the input that turns training mode on
 _SIZED_BY_DATA = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
+_ENDS = {*COPIES, "Shape", "Size"}
 _CONVOLUTIONS = {"Conv", "ConvTranspose", "FusedConv", "NhwcFusedConv"}
 
 
@@ -69,6 +70,27 @@ def capture_obstacle(model: ir.Model) -> str | None:
         elif (found := problem(node, varying)) is not None:
             return found
     return "some of its operators run on the CPU" if copies else None
+
+
+def made_on_the_cpu(model: ir.Model) -> frozenset[str]:
+    """The values for which a GPU's engine brings data down. Give this the graph with its copies in place.
+
+    Arithmetic on shapes runs on the CPU too, and so may what reads an input beside it. A bucket's rewriting ends that.
+    """
+    goes_up: set[ir.Value | None] = set()
+    for node in reversed(model.graph):
+        if node.op_type == "MemcpyFromHost" or (node.op_type not in _ENDS and not goes_up.isdisjoint(node.outputs)):
+            goes_up.update(node.inputs)
+    came_down: set[ir.Value | None] = set()
+    made: set[ir.Value] = set()
+    for node, varying in on_data(model.graph):
+        operands = node.inputs[:1] if goes_up.isdisjoint(node.outputs) else node.inputs  # others may be sizes
+        if node.op_type == "MemcpyToHost" and varying:
+            came_down.update(node.outputs)
+        elif node.op_type not in _ENDS and not came_down.isdisjoint(operands):
+            made.update(node.outputs)
+            came_down.update(goes_up.intersection(node.outputs))
+    return frozenset(value.name for value in made if value.name)
 
 
 def problem(node: ir.Node, varying: set[int]) -> str | None:

@@ -38,9 +38,10 @@ def in_pieces(whole: Router, recipe: Recipe) -> "PiecesRouter | None":
     from headrace.models.onnx.rewriter import Rewriter
     from headrace.serving.pieces.router import PiecesRouter
 
+    on_cpu = frozenset[str]() if traits.rivals else traits.made_on_the_cpu  # another engine may have those kernels
     try:
-        is_needed = traits.is_random or (isinstance(traits.rewriter, Rewriter) and traits.rewriter.needs_cut())
-        found = cut(recipe.model) if is_needed else None
+        is_needed = traits.is_random or (isinstance(traits.rewriter, Rewriter) and traits.rewriter.needs_cut(on_cpu))
+        found = cut(recipe.model, on_cpu) if is_needed else None
     except Exception as error:  # which costs only speed
         log.debug("The model could not be cut.", exc_info=error)
         whole.notes.append(f"It could not be cut into pieces: the pass failed with {error!r}.")

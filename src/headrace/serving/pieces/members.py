@@ -1,7 +1,7 @@
 """The routers of a model's pieces. Each is opened when a request first reaches it, and so shows its inputs' ranks."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from math import prod
@@ -79,8 +79,11 @@ class Member:
 class Members:
     """Owns the routers of the pieces, and the whole model's if a request has needed it."""
 
-    def __init__(self, device: Device, options: Options, recipe: Recipe, budget: SharedBudget) -> None:
+    def __init__(
+        self, device: Device, options: Options, model: Callable[[], bytes], recipe: Recipe, budget: SharedBudget
+    ) -> None:
         self._device, self._options, self._recipe, self._budget = device, options, recipe, budget
+        self._model = model
         self.by_piece: dict[Piece, dict[object, Member]] = {}
         """For each piece that is open, a member for each set of types and ranks that its inputs have had."""
         self.whole: Router | None = None
@@ -159,7 +162,7 @@ class Members:
         if self.whole is None:
             with self._opening:
                 self._check_open()
-                self.whole = self.whole or self._on_device(self._recipe.model, replace(self._options, graphs=False))
+                self.whole = self.whole or self._on_device(self._model(), replace(self._options, graphs=False))
         return self.whole
 
     def _check_open(self) -> None:

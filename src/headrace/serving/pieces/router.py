@@ -50,10 +50,10 @@ class PiecesRouter(Router):
 
     def __init__(self, whole: Router, cut: Cut, recipe: Recipe) -> None:
         device, options = whole.device, whole.options
-        backend = WholeBackend(whole, recipe, lambda: self._members.open_whole())
+        backend = WholeBackend(whole, cut.whole, recipe, lambda: self._members.open_whole())
         self._open_backend = lambda *_, **__: backend
         super().__init__(recipe.model, device, options, recipe.engine, recipe.settings, None, SharedBudget)
-        self._cut, self._members = cut, Members(device, options, recipe, self.budget)
+        self._cut, self._members = cut, Members(device, options, cut.whole, recipe, self.budget)
         self._demands: dict[Want, Demand] = {}
         self._takes_arrays: dict[Piece, bool] = {}
         self._sizes: dict[object, int] = {}

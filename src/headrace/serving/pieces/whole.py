@@ -17,11 +17,14 @@ from headrace.serving.router import Router
 class WholeBackend:
     """A backend that holds no weights, until a run of the whole model is asked of it."""
 
-    def __init__(self, whole: Router, recipe: Recipe, open_whole: Callable[[], Router]) -> None:
+    def __init__(
+        self, whole: Router, model: Callable[[], bytes], recipe: Recipe, open_whole: Callable[[], Router]
+    ) -> None:
         """It keeps nothing of the router that it is made from."""
         self.traits = replace(whole.traits, rewriter=None, rivals=None, explain=lambda: None, replans=False)
         self.shared = cast(Instance, SimpleNamespace(stream=whole.device.stream()))  # no request reaches it
         self._recipe, self._open_whole, self._tuning = recipe, open_whole, whole.backend.tuning()
+        self._model = model
         self._on_cpu: Backend | None = None
         self._opening, self._closed = threading.Lock(), False
 
@@ -37,7 +40,7 @@ class WholeBackend:
             if (backend := self._on_cpu) is None:
                 cpu, settings = Device("cpu"), {**self._recipe.settings, "session.force_spinning_stop": 1}
                 settings.pop("compile", None)
-                backend = open_backend("onnxruntime", self._recipe.model, cpu, cpu.own, settings, instances=False)
+                backend = open_backend("onnxruntime", self._model(), cpu, cpu.own, settings, instances=False)
                 self._on_cpu = backend
         return backend.run(feed, outputs)
 

@@ -1,6 +1,6 @@
 """What decides each value of a graph, and which nodes that keeps out of a capture."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from enum import IntEnum
 
 import onnx_ir as ir
@@ -44,8 +44,9 @@ def is_heavy(node: ir.Node) -> bool:
 class Flow:
     """Follows the nodes of a model, which it must be shown in their order."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self._opset = model.opset_imports.get("", 0)
+    def __init__(self, model: ir.Model, on_cpu: Set[str]) -> None:
+        """`on_cpu` names the values that the engine cannot make on the device."""
+        self._opset, self._on_cpu = model.opset_imports.get("", 0), on_cpu
         self.sources = {
             value: Source.GUARD if is_small(value) else Source.DATA
             for value in model.graph.inputs
@@ -74,6 +75,8 @@ class Flow:
             varying = {at for at, value in enumerate(node.inputs) if value and self.sources.get(value) is Source.DATA}
             if (problem := screen.problem(node, varying)) is not None:
                 source, problem = Source.DATA, None if self._selects(node) else problem
+            elif varying and any(value.name in self._on_cpu for value in node.outputs):
+                problem = f"the engine runs {screen.label(node)} on the CPU"
         self.sources.update(dict.fromkeys(node.outputs, source))
         return problem
 
@@ -111,7 +114,7 @@ class Flow:
         return True
 
 
-def needs_cut(model: ir.Model) -> bool:
+def needs_cut(model: ir.Model, on_cpu: Set[str] = frozenset()) -> bool:
     """Whether it has a node that no bucket's rewriting would make fit for a capture."""
-    flow = Flow(model)
+    flow = Flow(model, on_cpu)
     return any(flow.visit(node) or screen.draws_numbers(node) for node in model.graph)

@@ -6,7 +6,7 @@ loops, and an eager piece. Whatever the host needs of a captured piece therefore
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from functools import partial
 
 import onnx_ir as ir
@@ -28,7 +28,7 @@ _LEAST_KERNELS = 3
 _SEQUENCES = {"SplitToSequence", "SequenceConstruct", "SequenceInsert", "SequenceErase", "Optional"}
 
 
-def cut(model: object) -> Cut | None:
+def cut(model: object, on_cpu: Set[str] = frozenset()) -> Cut | None:
     """None if no piece would be worth capturing, or if the model as it is makes the only piece."""
     source, proto = read(model)
     whole = ir.from_proto(proto)
@@ -39,13 +39,15 @@ def cut(model: object) -> Cut | None:
     whole.graph.sort()
     NameFixPass()(whole)
     noise.infer_types(whole)
-    planner = _Planner(whole)
+    planner = _Planner(whole, on_cpu)
     while spread := planner.place(whole.graph):
-        planner = _Planner(whole, planner.flow.open_selections | spread)
+        planner = _Planner(whole, on_cpu, planner.flow.open_selections | spread)
     main = planner.block(whole.graph)
     pieces = list(main.pieces())
     is_whole = main.steps == pieces[:1] and not any(piece.seeds or piece.sizes for piece in pieces)
-    return Cut(main, planner.constants) if planner.pays and not is_whole else None
+    if is_whole or not planner.pays:
+        return None
+    return Cut(main, planner.constants, lambda: bytes(ir.to_proto(whole).SerializeToString()))
 
 
 def _next(place: int, kind: int) -> int:
@@ -56,8 +58,8 @@ def _next(place: int, kind: int) -> int:
 class _Planner:
     """`place` goes forwards through the graph, and `block` then backwards, keeping only what is needed."""
 
-    def __init__(self, model: ir.Model, open_selections: Iterable[ir.Node] = ()) -> None:
-        self._model, self.flow, self._hints = model, Flow(model), Hints(model)
+    def __init__(self, model: ir.Model, on_cpu: Set[str], open_selections: Iterable[ir.Node] = ()) -> None:
+        self._model, self.flow, self._hints = model, Flow(model, on_cpu), Hints(model)
         self.flow.open_selections = set(open_selections)
         self._order = {node: number for number, node in enumerate(model.graph.all_nodes())}
         self._places: dict[ir.Node, int] = {}

@@ -1,7 +1,7 @@
 """What a model is cut into. Steps pass values to each other by name, and no two values share one."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 
 from headrace.shapes.specs import Array, DType, Shape
@@ -89,8 +89,10 @@ class Cut:
     """A model as steps."""
 
     main: Block
-    constants: dict[str, Array] = field(default_factory=dict)
+    constants: dict[str, Array]
     """Those that the host needs: a loop's limit or first values, or an output."""
+    whole: Callable[[], bytes]
+    """The model as it was read, whatever has become of its files since."""
 
     def only_piece(self) -> Piece | None:
         """That of a model which was cut only for its noise, so that the host has nothing to read."""
