@@ -2,7 +2,9 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import pytest
@@ -92,7 +94,7 @@ def test_one_bucket_serves_many_predicted_lengths(device):
 
 
 @pytest.mark.parametrize(
-    ("source", "usual", "odd", "count"),
+    ("source", "usual", "odd", "length"),
     [
         (DETECTOR, picture(), picture(score=-1), 0),
         (DETECTOR, picture(), picture(score=1), 12),
@@ -104,13 +106,13 @@ def test_one_bucket_serves_many_predicted_lengths(device):
     ],
     ids=["no boxes", "every box", "no frames", "negative frames", "no rows", "no turns", "never starts"],
 )
-def test_an_empty_or_a_full_result_is_the_engines(device, source, usual, odd, count):
+def test_an_empty_or_a_full_result_is_the_engines(device, source, usual, odd, length):
     engine = plain(source, device)
     with warm(source, device, [usual]) as session:
         for feed in (odd, odd, usual, odd):
             assert_same(results := session.run(feed), engine(feed), TOLERANCE)
             session.warmup()
-    assert len(next(iter(results.values()))) == count
+    assert len(next(iter(results.values()))) == length
 
 
 @pytest.mark.parametrize(("limit", "each"), [("64MiB", 2e5), ("64MiB", 1e9), (None, 1e12), (None, 1e18)])
@@ -134,8 +136,8 @@ def test_the_pieces_share_one_limit_and_hold_the_weights_once(cpu):
     with open_session(source, cpu, memory_limit=limit) as session:
         session.run({"x": floats(4, 512)})
         assert cpu.driver.memory()[0] < 2 * w.nbytes * 1.3
-        for count in (8, 30, 60, 120, 250, 400):
-            session.warmup({"x": floats(count, 512, seed=count)})
+        for length in (8, 30, 60, 120, 250, 400):
+            session.warmup({"x": floats(length, 512, seed=length)})
             session.warmup()
             assert session.stats()["device_bytes"] + session.router.pools.pinned.limit <= limit
         assert "leaves no room" in session.explain() or "evicted" in session.explain()
@@ -293,3 +295,29 @@ def test_a_model_that_is_quicker_whole_is_not_run_in_pieces(cpu, monkeypatch):
             assert_same(session.run(sentence()), engine(sentence()), TOLERANCE)
             builder.wait_until(router.scheduler.is_settled)
         assert session.stats()["replays"] == 1 and "19 on the CPU" in session.explain()
+
+
+@pytest.mark.parametrize("name", ["speech", "counted loop"])
+def test_any_driver_call_may_fail_and_the_next_request_works(name):
+    (device,), (source, (feed, *_)) = cpu_devices(order="seeded"), CASES[name]
+    expected = plain(source)(feed)
+    with warm(source, device, [feed]) as session:
+        for nth in count(1):
+            with device.driver.failing(nth) as failed, suppress(hr.DeviceError):
+                assert_same(session.run(feed), expected, TOLERANCE)
+            assert_same(session.run(feed), expected, TOLERANCE)
+            if not failed:
+                break
+    assert nth > 10
+
+
+def test_closing_waits_for_submitted_requests_and_gives_back_all_memory(cpu):
+    feeds = [sentence(5, seed) for seed in range(8)]
+    with warm(SPEECH, cpu, feeds[:1]) as session:
+        futures = [session.submit(feed) for feed in feeds]
+    for future, feed in zip(futures, feeds, strict=True):
+        assert_same(future.result(0), plain(SPEECH)(feed), TOLERANCE)
+    cpu.trim()
+    assert not cpu.driver.blocks
+    with pytest.raises(hr.ClosedError):
+        session.run(feeds[0])

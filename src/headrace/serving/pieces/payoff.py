@@ -46,7 +46,7 @@ class Payoff:
         return way
 
     def note(self, way: Way | None, feed: Mapping[str, Any], want: Want, nbytes: int, seconds: float) -> None:
-        """After a request that ran this way, or that replayed its pieces."""
+        """After a request that ran this way, or in pieces none of which was cold."""
         way = way or self._pieces
         way.note(nbytes, seconds)
         way.runs += 1

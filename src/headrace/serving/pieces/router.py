@@ -7,6 +7,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from headrace.backends.protocol import Call
 from headrace.device.staging import inspect
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
@@ -64,9 +65,9 @@ class PiecesRouter(Router):
         self._payoff: payoff.Payoff | None = None
         is_small = self.traits.weight_bytes <= payoff.LARGEST_WEIGHTS
         if self.fallback is not None and is_small and not self.scheduler.only_in_warmup:
-            calls = {"on the CPU": backend.run_on_cpu} | (
-                {} if whole.traits.replans else {"on the device": backend.run}
-            )
+            calls: dict[str, Call] = {"on the CPU": backend.run_on_cpu}
+            if not whole.traits.replans:  # or a look could take seconds
+                calls["on the device"] = backend.run
             self._payoff = payoff.Payoff(calls, self.scheduler.add_job)
         self.fallback = None
         self._only = cut.only_piece()
@@ -154,7 +155,7 @@ class PiecesRouter(Router):
             self._give_way(error, given, want)
             return self._start_whole(given, want, caller_stream, True).finish(), Route.EAGER
         self._count(route)
-        if others is not None and (way is not None or route is Route.REPLAY):
+        if others is not None and route is not Route.COLD:
             others.note(way, given, want, nbytes, perf_counter() - started)
         return results, route
 
@@ -166,7 +167,7 @@ class PiecesRouter(Router):
             except (EngineError, ModelError):
                 self.blame(given, error)
             error = Unfit(f"a piece failed where the whole does not ({error})", is_lasting=not self._has_run)
-        self._unfit = error
+        self._unfit = Unfit(str(error), is_lasting=error.is_lasting)  # without the frames, which hold tensors
 
     def _run_pieces(
         self, given: Mapping[str, Any], want: Want, caller_stream: Stream | None, observer: Observer | None = None
