@@ -140,6 +140,8 @@ class Traits:
     """Why the model as it is cannot be captured. A rewriting for one bucket may remove that."""
     made_on_the_cpu: frozenset[str] = frozenset()
     """The values whose operators the engine lacks on the device."""
+    may_flip: frozenset[str] = frozenset()
+    """The outputs of a piece in which rounding can change a few elements wholly, as it can the best of some scores."""
     replans: bool = False
     """Whether a change of shape is likely to be slow on the device."""
     builds_each_shape: bool = False

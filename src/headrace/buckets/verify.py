@@ -13,6 +13,7 @@ from headrace.shapes.specs import Array
 
 _MOST_NOISE = 3
 """Times the difference between two of the engine's own answers."""
+_MOST_FLIPPED = 0.01
 
 
 def first_difference(actual: Results, expected: Results, slack: float) -> str | None:
@@ -24,6 +25,7 @@ class Reference:
 
     def __init__(self, backend: Backend, feed: Mapping[str, Array], *, prefers_cpu: bool) -> None:
         self._feed, self._names = feed, backend.traits.output_names
+        self._may_flip = backend.traits.may_flip
         first, self._second = backend.rehearse, backend.run_on_cpu
         if prefers_cpu:
             with suppress(EngineError):  # some operators and types exist only on the GPU
@@ -39,6 +41,8 @@ class Reference:
 
         A deep model can magnify rounding past any fixed bound. The engine's CPU and device answers then differ too.
         """
+        flipped = [name for name in self._may_flip if _is_mostly_near(actual[name], self.results[name])]
+        actual = actual | {name: self.results[name] for name in flipped}
         if (name := first_difference(actual, self.results, OTHER_KERNELS)) is None:
             return None
         with suppress(EngineError):
@@ -47,6 +51,12 @@ class Reference:
                 (name for name in self._names if not _is_near(actual[name], self.results[name], other[name])), None
             )
         return name
+
+
+def _is_mostly_near(actual: Array, expected: Array) -> bool:
+    if actual.shape != expected.shape or np.isnan(actual).any():
+        return False
+    return bool((~np.isclose(actual, expected, 1e-2, 1e-2)).sum() <= _MOST_FLIPPED * expected.size)
 
 
 def _is_near(actual: Array, first: Array, second: Array) -> bool:
