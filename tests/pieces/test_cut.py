@@ -8,6 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from benchmarks.workloads import minilm, silero
+from headrace.buckets.verify import Reference
 from headrace.models.onnx import screen
 from headrace.models.onnx.cut import Piece, cut, needs_cut
 from headrace.models.onnx.specialise import specialise
@@ -83,6 +84,28 @@ def test_the_pieces_around_such_an_operator_replay():
         session.warmup(rows(8))
         assert_same(session.run(rows(8, 1)), plain(source)(rows(8, 1)), 1e-3)
         assert session.stats()["replays"] == 1 and "on the CPU" in session.explain()
+
+
+@pytest.mark.parametrize(("flipped", "replays"), [(2, 1), (20, 0)])
+def test_a_pieces_check_lets_only_a_few_labels_flip(cpu, monkeypatch, flipped, replays):
+    source = made(
+        """(float[n, 8] x) => (int64[k] y) {
+            h = MatMul(x, w)  best = ReduceMax<keepdims = 0>(h, second)  label = ArgMax<axis = 1, keepdims = 0>(h)
+            good = Greater(best, one)  y = Compress(label, good)
+        }"""
+    )
+    run = Reference._run
+
+    def with_other_ties(*arguments):
+        results = run(*arguments)
+        results["label"][:flipped] += 1
+        return results
+
+    monkeypatch.setattr(Reference, "_run", with_other_ties)
+    with open_session(source, cpu) as session:
+        session.warmup(rows(400))
+        assert_same(session.run(rows(400)), plain(source)(rows(400)))
+        assert session.stats()["replays"] == replays
 
 
 def test_weights_in_a_file_beside_the_model_reach_the_pieces(cpu, tmp_path):

@@ -128,6 +128,7 @@ class Members:
             if piece.kind is Kind.CAPTURED:
                 assert isinstance(router.budget, Share)
                 router.budget.builds = True
+                router.backend.traits = replace(router.backend.traits, may_flip=piece.labels)
                 last = len(router.intake.names) - (piece.seeds is not None)
                 for index in range(len(piece.inputs), last):  # the lengths, which are padded from the start
                     router.table.varied.add((index, 0))

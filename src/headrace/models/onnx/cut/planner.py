@@ -216,6 +216,7 @@ class _Planner:
             partial(assemble, self._model, part, bool(noisy)),
             (len(noisy), *noise.SEEDS_SHAPE) if noisy else None,
             screen.label(noisy[0]) if noisy else None,
+            _labels(part),
         )
 
     def _reason(self, kind: Kind, part: Part, following: Step | None) -> str:
@@ -252,6 +253,14 @@ class _Planner:
         if source is Source.CONSTANT or node.op_type in _SEQUENCES:  # only tensors pass between pieces
             return True
         return is_captured and (source is Source.SHAPE or (source is Source.GUARD and value in self._hints.deciding))
+
+
+def _labels(part: Part) -> frozenset[str]:
+    found: set[ir.Value] = set()
+    for node in part.nodes:
+        if node.op_type in ("ArgMax", "ArgMin") or not (found.isdisjoint(node.inputs) or node.op_type == "Shape"):
+            found.update(node.outputs)
+    return frozenset(() if found.issuperset(part.outputs) else _names(found.intersection(part.outputs)))
 
 
 def _is_noisy(node: ir.Node) -> bool:

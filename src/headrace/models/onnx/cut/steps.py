@@ -37,6 +37,8 @@ class Piece:
     """The shape of its input `SEEDS`, if it has one."""
     noise: str | None = None
     """Names a random operator in it."""
+    labels: frozenset[str] = frozenset()
+    """The outputs that follow from an ArgMax, if it has others by which it can be checked closely."""
 
 
 @dataclass(eq=False)

@@ -159,7 +159,8 @@ def _pad(step: Step, x: Array) -> Array | None:
 
 def _reduce(step: Step, x: Array) -> Array | None:
     does_nothing = step.attribute("noop_with_empty_axes") and not step.constants(1)
-    if x.ndim != 1 or step[0].dtype in _FLOATS or does_nothing or not x.size:
+    rounds = step[0].dtype in _FLOATS and step.node.op_type in ("ReduceProd", "ReduceSum")
+    if x.ndim != 1 or rounds or (x.dtype.kind == "f" and np.isnan(x).any()) or does_nothing or not x.size:
         return None
     result = reduce(_REDUCTIONS[step.node.op_type], x.tolist())
     return np.array([result] if step.attribute("keepdims", 1) else result, object)
