@@ -54,10 +54,12 @@ def test_requests_are_right_while_their_pieces_are_built(device, name):
     source, feeds = CASES[name]
     expected = [plain(source, device)(feed) for feed in feeds]
     with open_session(source, device) as session, ThreadPoolExecutor(3) as threads:
-        for _ in range(4):
+        for _ in range(12):  # studies come before builds, and each may take a round
             for each in (session.map(feeds * 2), threads.map(session.run, feeds * 2)):
                 for results, wanted in zip(each, expected * 2, strict=True):
                     assert_same(results, wanted, TOLERANCE)
+            if session.stats()["replays"] >= len(feeds):
+                break
             session.warmup()
         assert session.stats()["replays"] > 0
 
@@ -321,3 +323,12 @@ def test_closing_waits_for_submitted_requests_and_gives_back_all_memory(cpu):
     assert not cpu.driver.blocks
     with pytest.raises(hr.ClosedError):
         session.run(feeds[0])
+
+
+def test_a_state_is_carried_through_the_pieces(device):
+    engine, feed = plain(cases.BRANCH, device), rows(3)
+    with warm(cases.BRANCH, device, [feed]) as session, session.state(carry={"x": "y"}) as state:
+        for step in range(3):
+            results = session.run({} if step else feed, ["y"], state=state)
+            assert_same(results, expected := engine(feed), TOLERANCE)
+            feed = {"x": expected["y"]}

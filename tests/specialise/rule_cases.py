@@ -163,7 +163,7 @@ MOVED = {
         f"{floats('h', 2.5)} f = Cast<to=1>(t); m = Min(f, h); c = Cast<to=7>(m); y = Mul(c, two)"
     ),
     "largest of a shape in floats": case(
-        "s = Shape(x); f = Cast<to=1>(s); m = ReduceMax(f); k = Cast<to=7>(m); y = Expand(two, k)"
+        "s = Shape(x); f = Cast<to=1>(s); m = ReduceMax(f); k = Cast<to=7>(m); z = Expand(two, k); y = ReduceSum(z)"
     ),
     "shape written by ScatterND": case(
         "s = Shape(x); i = Unsqueeze(zero, zero); r = ScatterND(s, i, t); y = Mul(r, two)"
