@@ -11,7 +11,7 @@ from headrace.buckets import scheduler
 from headrace.buckets.bucket import Compiled
 from headrace.buckets.guards import MOST_VALUES
 from headrace.models.onnx import rewriter
-from tests.models import assert_same, counted, floats, model, open_session, plain
+from tests.models import assert_same, counted, floats, model, open_session, plain, repeat
 from tests.watched import open_device
 
 LINE = model(
@@ -160,3 +160,17 @@ def test_a_rewriting_with_a_missing_mask_never_serves(monkeypatch, width):
         session.warmup(line(width))
         assert serve(session, LINE, map(line, (19, 25)))["padded"] == 0
         assert "its rewriting gave another result for 'y'" in session.explain()
+
+
+def test_a_branch_that_only_sees_an_empty_input_is_padded(cpu):
+    """As the first step of a merged decoder does, whose cache is empty."""
+    source = model(
+        """(float[n] x, float[past] cache, bool[1] cached) => (float[] y) {
+            [branch] y = If<then_branch = a () => (float[] p) { p = Concat<axis = 0>(cache, x) },
+                            else_branch = b () => (float[] q) { q = Softmax(x) }>(cached)
+        }"""
+    )
+    feeds = [{"x": floats(size), "cache": floats(0), "cached": np.array([False])} for size in range(25, 33)]
+    with open_session(source, cpu) as session:
+        repeat(session, source, feeds[:-1], times=1)
+        assert serve(session, source, feeds[-1:])["replays"] == 1
