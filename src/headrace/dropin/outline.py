@@ -34,6 +34,8 @@ class Outline:
         """Whether values decide how long a run takes."""
 
     def read_model(self, model: onnx.ModelProto) -> None:
+        if self._proto.ir_version:  # those that follow are pieces of the first
+            return
         self._proto = onnx.ModelProto(
             ir_version=9,
             opset_import=[{"version": 18}],
