@@ -22,7 +22,8 @@ class WholeBackend:
     ) -> None:
         """It keeps nothing of the router that it is made from."""
         self.traits = replace(whole.traits, rewriter=None, rivals=None, explain=lambda: None, replans=False)
-        self.shared = cast(Instance, SimpleNamespace(stream=whole.device.stream()))  # no request reaches it
+        stand_in = SimpleNamespace(stream=whole.device.stream(), host_inputs=whole.backend.shared.host_inputs)
+        self.shared = cast(Instance, stand_in)  # no request reaches it
         self._recipe, self._open_whole, self._tuning = recipe, open_whole, whole.backend.tuning()
         self._model = model
         self._on_cpu: Backend | None = None
