@@ -11,10 +11,13 @@ import onnxruntime as ort
 
 import headrace as hr
 from benchmarks.agreement import WrongResultError
+from benchmarks.episodes import sentences
+from benchmarks.footprint import MIB
 from benchmarks.machine import Machine
 from benchmarks.pages import draw_page
 from benchmarks.race import drive, race, report_peers
 from benchmarks.results import Result, Row
+from benchmarks.workloads import minilm
 from headrace.dropin import summaries
 
 # Width, height, lines, most words on a line. They are few because each costs the peer seconds on every pass.
@@ -158,4 +161,24 @@ def _new_pages(machine: Machine, result: Result) -> None:
     result.add("pages with the same text", len(shared) - len(wrong))
 
 
-ROWS = [Row("rapidocr, pages that never repeat", _new_pages), Row(f"rapidocr, {len(PAGES)} pages", _rapidocr)]
+def _opening(machine: Machine, result: Result) -> None:
+    """What a session costs until its first answer. The first of each kind loads libraries, and is not counted."""
+    device, feed = hr.Device(machine.device), next(sentences(1)(np.random.default_rng(0)))
+    providers = ["CUDAExecutionProvider" if machine.gpu else "CPUExecutionProvider"]
+    ours = partial(hr.InferenceSession, headrace={"graphs": True}, cache_dir=False)
+    sessions = []
+    for is_counted in (False, True):
+        for name, open_session in (("ORT", ort.InferenceSession), ("Headrace", ours)):
+            before, start = device.driver.memory()[0], perf_counter()
+            sessions.append(session := open_session(minilm(), providers=providers))
+            session.run(None, feed)
+            if is_counted:
+                result.add(f"{name}, until the first answer", perf_counter() - start, "s")
+                result.add(f"{name}, device memory", (device.driver.memory()[0] - before) / MIB, "MiB")
+
+
+ROWS = [
+    Row("rapidocr, pages that never repeat", _new_pages),
+    Row(f"rapidocr, {len(PAGES)} pages", _rapidocr),
+    Row("opening MiniLM", _opening, needs_gpu=True),
+]

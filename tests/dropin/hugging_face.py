@@ -26,9 +26,9 @@ def exported(model, task):
     return folder
 
 
-def compare(open_client, requests, models=1, tolerance=0):
+def compare(open_client, requests, models=1, tolerance=0, names_device=not ON_GPU):
     expected = list(map(open_client(), requests))
-    hr.install(**{} if ON_GPU else TARGET)
+    hr.install(**TARGET if names_device else {})
     try:
         call = open_client()
         for results in until_replayed(lambda: list(map(call, requests)), models):
@@ -56,11 +56,11 @@ texts = [["A cat is asleep.", "It rains."], ["The river turns the wheel.", "Hell
 pairs = [[("Who sleeps?", text) for text in batch] for batch in texts]
 found = {}
 for how, binds in (("with binding", True), ("without", False)):  # it binds by default on a GPU, and not on the CPU
-    keywords = {"new_tokens": 5, "use_io_binding": binds}
-    if ON_GPU:
+    keywords, run = {"new_tokens": 5, "use_io_binding": binds}, partial(compare, names_device=True)
+    if ON_GPU and binds:
         keywords |= {"provider": "CUDAExecutionProvider", "provider_options": {"use_tf32": 0}}
-    found[f"causal, {how}"] = compare(partial(clients.causal, causal, **keywords), prompts)
-    found[f"seq2seq, {how}"] = compare(partial(clients.seq2seq, seq2seq, **keywords), prompts, models=2)
+    found[f"causal, {how}"] = run(partial(clients.causal, causal, **keywords), prompts)
+    found[f"seq2seq, {how}"] = run(partial(clients.seq2seq, seq2seq, **keywords), prompts, models=2)
 tolerance = 2e-2 if ON_GPU else 1e-5
 found["encoder"] = compare(partial(clients.sentence_transformer, clients.minilm_folder()), texts, 1, tolerance)
 found["cross-encoder"] = compare(partial(clients.cross_encoder, ranker), pairs, 1, tolerance)

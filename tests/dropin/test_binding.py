@@ -13,6 +13,7 @@ from headrace.buckets.builder import builder
 from tests.dropin.compare import failure, has_own_session
 from tests.libraries import late_ones
 from tests.models import ONE, add_one, floats, model
+from tests.pieces.cases import DETECTOR, picture
 
 TWO = model("(float[n, 4] x) => (float[n, 4] y, float[n, 4] z) { y = Add(x, one) z = Neg(x) }", one=ONE)
 X = floats(2, 4)
@@ -146,6 +147,19 @@ def test_a_random_program_of_bindings(same, value, place, seed):
             yield from (*binding.copy_outputs_to_cpu(), *(each.numpy() for each in keep[-3:]))
 
     same(program, TWO, {"x": X}, {"x": floats(6, 4)})
+
+
+def test_a_model_whose_sizes_depend_on_values_is_bound_too(same, value, place):
+    def program(session):
+        binding = session.io_binding()
+        for feed in (picture(), picture(seed=2), picture(score=-5), picture(score=5)):
+            for name, array in feed.items():
+                binding.bind_ortvalue_input(name, value(array.astype(np.float32)))
+            binding.bind_output("found", place)
+            session.run_with_iobinding(binding)
+            yield from binding.copy_outputs_to_cpu()
+
+    same(program, DETECTOR, picture())
 
 
 def test_a_build_does_not_read_bound_memory_after_its_run(pair, value):

@@ -86,4 +86,5 @@ def test_piper_speaks_the_same(target):
     speak = clients.piper(clients.piper_voice())
     for audio in until_replayed(lambda: speak((text, True))):
         np.testing.assert_allclose(audio, expected, atol=0.1 if on_gpu else 1e-2, strict=True)
+    assert replayed_share(lambda: speak((text, True))) > 0.9
     assert len({speak((text, False)).tobytes() for _ in range(2)}) == 2 and counts("passed_on") == [0]
