@@ -13,6 +13,7 @@ from headrace.buckets.builder import builder
 from tests.dropin.compare import failure, has_own_session
 from tests.libraries import late_ones
 from tests.models import ONE, add_one, floats, model
+from tests.mutation.unseen import ones_after, overwrite
 from tests.pieces.cases import DETECTOR, picture
 
 TWO = model("(float[n, 4] x) => (float[n, 4] y, float[n, 4] z) { y = Add(x, one) z = Neg(x) }", one=ONE)
@@ -237,6 +238,18 @@ def test_the_installed_class_makes_a_served_binding_and_the_engines_own_still_wo
     assert (session.stats()["requests"], session.stats()["passed_on"]) == (1, 2)
     hr.uninstall()
     assert ort.IOBinding is own_class
+
+
+@pytest.mark.parametrize("device", ["late"], indirect=True)
+def test_a_device_input_that_a_gpu_reads_on_the_host_is_copied_as_it_is_bound(device):
+    session = hr.InferenceSession(add_one(), headrace={"device": device, "graphs": True})
+    binding, producer = session.io_binding(), device.stream()
+    binding._is_on_gpu, binding._read_on_host, device.driver.default_streams = True, {"x"}, (producer.handle,)
+    x = ones_after(producer)
+    binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.address), binding.bind_output("y")
+    overwrite(x, producer)
+    session.run_with_iobinding(binding)
+    assert (binding.copy_outputs_to_cpu()[0] == 2).all()
 
 
 def test_a_warm_run_waits_once_and_allocates_nothing(device):

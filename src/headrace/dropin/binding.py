@@ -175,7 +175,8 @@ class IOBinding(OrtBinding):  # type: ignore[misc]
         value = (bound := self._accepted(name, bound, self._input_names)).value
         if self._is_on_gpu and value is not None and isinstance(value, Tensor) == (name in self._read_on_host):
             if isinstance(value, Tensor):
-                value = value.numpy()
+                after_default_stream(self._stream)  # as the engine's own copy is, and optimum counts on it
+                value = self._device.download(value, self._stream)
             else:
                 value = value.copy() if value.nbytes < LEASE_FROM else self._device.upload(value)
             bound = Bound("bind_cpu_input", (), value)

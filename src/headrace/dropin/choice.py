@@ -83,7 +83,7 @@ def _tensorrt_loads() -> bool:
     if TENSORRT not in ort.get_available_providers():
         return False
     nothing = onnx.parser.parse_model('<ir_version: 9, opset_import: ["" : 18]> g (float[1] x) => (float[1] x) {}')
-    with no_capture, suppress(RuntimeError, ValueError):
+    with no_capture, suppress(Exception):  # its exceptions share no base class
         probe = OrtSession(nothing.SerializeToString(), providers=[TENSORRT], enable_fallback=False)
         return TENSORRT in probe.get_providers()
     return False
