@@ -100,6 +100,24 @@ def test_a_cache_with_no_output_is_fed_once(opened):
         session.warmup()
 
 
+def test_a_model_in_pieces_carries_a_value_whose_size_depends_on_values(opened):
+    source = model(
+        """(float[n] x, float[m] past_kept) => (float y, float[k] present_kept) {
+            all = Concat<axis = 0>(past_kept, x)  high = Relu(all)  places = NonZero(high)
+            flat = Squeeze(places, first)
+            present_kept = Gather(all, flat)  y = ReduceSum<keepdims = 0>(present_kept) }""",
+        first=np.array([0]),
+    )
+    session, kept = opened(source, merge=True), np.zeros(0, np.float32)
+    state = session.state()
+    for seed in range(10):
+        feed = {"x": (x := floats(4, seed=seed))} | ({} if seed else {"past_kept": kept})
+        kept = np.append(kept, x[x > 0])
+        assert_same(session.submit(feed, state=state).result(), {"y": np.array(kept.sum())})
+        session.warmup()
+    assert_same(state.read(), {"past_kept": kept})
+
+
 def masked_mean(position):
     """`position` is added to each entry: the mask's count of those before it, or the length of the cache."""
     return model(

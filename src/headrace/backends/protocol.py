@@ -33,6 +33,9 @@ class Opaque(Protocol):
     def notice_changes(self) -> None:
         """Set the obstacle if the user has changed the model in a way that its graphs would miss."""
 
+    def caller_stream(self) -> Any:
+        """The stream that this thread's own calls of the model would use, if the device has such."""
+
 
 class Fit(Protocol):
     """How one request runs on a rewritten model."""
@@ -150,6 +153,8 @@ class Traits:
     """Whether each run advances a generator, so that only the user's requests may run it."""
     is_seeded: bool = False
     """Whether it promises one sequence of random numbers, so that only one instance may run it."""
+    keeps_cache: bool = False
+    """Whether its graphs write state in place. They then share one lane, and only requests may replay them."""
     compiles: bool = False
     """Whether a graph holds other kernels than the engine's own call, so that a build pays on the CPU too."""
     folds: bool = False
@@ -222,6 +227,13 @@ class Instance(Protocol):
 
     def graph_bytes(self) -> int | None:
         """The device memory that its captures took outside a shared pool, if the engine tells."""
+
+
+class CacheKeeper(Protocol):
+    """An instance of a model that `keeps_cache`. At first its runs write to a stand-in for that."""
+
+    def use_cache(self) -> None:
+        """From now on its bound calls write the model's own cache, so they may only be captured."""
 
 
 class Backend(Protocol):

@@ -9,7 +9,7 @@ import numpy as np
 
 from headrace.backends.protocol import Backend, Rewritten
 from headrace.buckets.bucket import Compiled, Key
-from headrace.buckets.capture import Capture, time_graph
+from headrace.buckets.capture import Capture, record_on_cache, time_graph
 from headrace.buckets.verify import Reference
 from headrace.device.pool import Pools
 from headrace.errors import CaptureError, EngineError, RewriteError
@@ -101,6 +101,8 @@ class Build:
                 request, placement = Request(self.sample, self._want), self._placement(compiled, self.sample)
                 maps, compiles = self._options.staging == "mapped", self._backend.traits.compiles
                 program = yield from capture.steps(lane, request, placement, self.expected, maps, compiles)
+                if self._backend.traits.keeps_cache:
+                    yield from record_on_cache(program)
         except BaseException:
             eager.close()
             raise

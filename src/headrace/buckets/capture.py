@@ -8,18 +8,18 @@ import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from headrace.backends.protocol import Instance
+from headrace.backends.protocol import CacheKeeper, Instance
 from headrace.buckets.bucket import Compiled
 from headrace.buckets.builder import CAPTURE
 from headrace.buckets.verify import first_difference
 from headrace.check.spans import Span
 from headrace.device.batch import Batch
 from headrace.device.pool import Lease, Pools
-from headrace.device.stream import Stream
+from headrace.device.stream import Stream, no_capture
 from headrace.device.tensor import Tensor
 from headrace.drivers.protocol import Handle
 from headrace.errors import CaptureError, CaptureInterruptedError, EngineError, HeadraceError
@@ -245,6 +245,24 @@ def warm(launch: Launch, stream: Stream) -> float:
         seconds = perf_counter() - started
         stream.synchronize()
     return seconds
+
+
+def record_on_cache(program: GraphProgram) -> Generator[bool | None, None, None]:
+    """The graph that passed its check wrote to a stand-in. Record the same call again, over the model's own cache."""
+    (launch,), instance = program.launches, program.instance
+    assert instance is not None and launch.graph is not None
+    checked, launch.graph = launch.graph, None
+    try:
+        cast(CacheKeeper, instance).use_cache()
+        yield CAPTURE
+        yield from record(launch, instance, None)
+        yield None
+    except BaseException:
+        program.close()
+        raise
+    finally:
+        with no_capture:
+            checked.close()
 
 
 def record(launch: Launch, instance: Instance, rerun: Callable[[], object] | None) -> Iterator[None]:

@@ -92,6 +92,8 @@ class Prebuilder:
         traits = self._backend.traits
         if traits.is_random or (self._table.limits.obstacle is not None and not traits.builds_each_shape):
             raise HeadraceError("this model's work may depend on values")
+        if traits.keeps_cache:
+            raise HeadraceError("only a request may write this model's cache")
         self._intake.check(self._intake.required, key.shapes)
         if not has_values(key.shapes):
             raise HeadraceError("it has no values")

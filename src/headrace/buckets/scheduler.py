@@ -297,6 +297,8 @@ class Scheduler:
 
     def _lane_for(self, bucket: Bucket) -> Lane:
         """The least busy one that it is not on. Only a bucket that has been crowded adds a lane to the session."""
+        if self._traits.keeps_cache:
+            return self.any_shape.programs[0].lane
         loads = dict.fromkeys(self.lanes, 0.0)
         for other in self._table.built:
             for program in (programs := other.programs):

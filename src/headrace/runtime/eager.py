@@ -19,7 +19,10 @@ from headrace.shapes.layout import Place
 
 
 class EagerProgram(Program):
-    """It has a lane to itself: the engine works only on its own stream, and a call can take seconds to plan."""
+    """It has a lane to itself: the engine works only on its own stream, and a call can take seconds to plan.
+
+    Only the graphs of a model that keeps a cache join it there, since all its requests must follow each other.
+    """
 
     def __init__(self, instance: Instance, names: Sequence[str]) -> None:
         """`names` are those of the instance's inputs, in the order of a packing."""
@@ -32,7 +35,7 @@ class EagerProgram(Program):
         with lane.lock:
             if (instance := self.instance) is None:
                 return None
-            lane.last = None
+            lane.move_to(stream, batch)
             if caller_stream is not None:
                 stream.wait(caller_stream.record())
             block = pools.device.take(packing.size, stream)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any, NoReturn
@@ -71,6 +72,8 @@ class Router:
         )
         try:
             self.traits = traits = backend.traits
+            if traits.keeps_cache:
+                self.options = options = replace(options, named={}, lanes=1, staging="copied")
             self.budget = budget(device, options.memory_limit, traits.weight_bytes, building)
             self.intake = intake = Intake(traits, device, self.budget.largest_request, self.budget.name)
             limits, guards = self._limits(is_direct and not (traits.compiles and (options.graphs or traits.rivals)))

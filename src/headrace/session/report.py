@@ -39,7 +39,9 @@ def explain(router: Router) -> str:
 
 def _model_lines(router: Router) -> Iterator[str]:
     table, names = router.table, router.intake.names
-    if router.traits.opaque:
+    if router.traits.keeps_cache:
+        yield "The model keeps a cache in place, so its requests follow each other, and none is padded or merged."
+    elif router.traits.opaque:
         yield "The model's structure cannot be read, so only axes that `buckets` names are padded, after an experiment."
     if (kernels := router.traits.explain()) is not None:
         yield kernels

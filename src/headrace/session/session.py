@@ -14,12 +14,13 @@ from headrace.runtime.request import Want, choose_outputs
 from headrace.runtime.route import COUNTS
 from headrace.serving.dispatcher import WINDOW, Dispatcher
 from headrace.serving.futures import MOST_IN_FLIGHT
+from headrace.serving.in_place import on_pytorchs_stream
 from headrace.serving.latency import KEYS, Latencies
 from headrace.serving.merge.limits import Limits, Merge, check_merge, check_queue, for_states
 from headrace.serving.merge.merger import Merger
 from headrace.serving.router import Router
 from headrace.serving.runner import Feed, Outputs, Runner
-from headrace.serving.spread import Spread, check_copyable, choose_devices, on_the_host
+from headrace.serving.spread import Spread, Start, check_copyable, choose_devices, on_the_host
 from headrace.serving.state.state import State
 from headrace.serving.state.states import States
 from headrace.serving.warmup import warm_up
@@ -122,7 +123,9 @@ class Session(Runner[Want]):
             most = window = max(most, _BATCHES_IN_FLIGHT * limits.largest_batch)
         dispatcher = Dispatcher(most_bytes, queue or most * count, window * count, count)
         self._mergers = mergers = [Merger(router, dispatcher, limits) for router in routers] if limits else []
-        starts = [merger.start for merger in mergers] or [router.start for router in routers]
+        starts: list[Start] = [merger.start for merger in mergers] or [router.start for router in routers]
+        if self.router.traits.keeps_cache:
+            starts = [on_pytorchs_stream(self.router)]
         spreads = [Spread(self.devices, starts)] if count > 1 else []
         launchers = [merger.launcher for merger in mergers]
         with_states = _BATCHES_IN_FLIGHT * of_states.largest_batch if of_states else most

@@ -87,7 +87,7 @@ class Bench:
         burst = max(_LEAST_BURST, min(_BURST, _BURST_BYTES // max(1, nbytes))) if self._job.goal == "throughput" else 1
         self._pass = self._feeds * -(-burst // len(self._feeds))
         traits = router.traits
-        is_comparable = not traits.is_random
+        is_comparable = not (traits.is_random or traits.keeps_cache)
         if is_comparable:
             names = default._everything.names
             run = router.backend.rehearse

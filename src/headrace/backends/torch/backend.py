@@ -69,6 +69,7 @@ class TorchBackend:
             capture_obstacle=opened.obstacle,
             is_random=opened.obstacle is not None,  # a branch on values may hide a draw or a change of state
             compiles=compiles and opened.obstacle is None,
+            keeps_cache=bool(opened.cache) and opened.obstacle is None,
             kind="a PyTorch model",
             opaque=opened,
             flatten=source.flatten,

@@ -14,6 +14,7 @@ from headrace.device.graph import DriverGraph, Graph
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.errors import CaptureError
+from headrace.models.torch.cache import Storages, blanks_for
 from headrace.models.torch.tensors import CPU, Named, copies, lend, running_on, view
 from headrace.shapes.specs import Array
 
@@ -28,6 +29,7 @@ class TorchInstance:
         self.obstacle: str | None = None
         self._audition: Rehearsal | None = None
         self._compiled: Forward | None = None
+        self._blanks: Storages = {}
 
     def run(self, inputs: Mapping[str, Tensor | Array], outputs: Sequence[str]) -> list[Tensor]:
         model, device = self._model, self.stream.device
@@ -46,8 +48,9 @@ class TorchInstance:
         model.require_capturable()
         self._audition = audition = model.audition(inputs)
         model.require_capturable()
+        self._blanks = blanks_for(model.cache)
         if self._compiler is not None:
-            self._compiled = self._compiler.compile(inputs)
+            self._compiled = self._compiler.compile(inputs, self._blanks)
         results, audition.outputs = audition.outputs, {}
         return model.pick(results, outputs)
 
@@ -64,7 +67,10 @@ class TorchInstance:
         def run() -> None:
             with running_on(model.where, self.stream), guise():
                 # A build runs it several times over one upload.
-                results = forward({n: t.clone() for n, t in sources.items()} if audition.writes_inputs else sources)
+                given = {n: t.clone() for n, t in sources.items()} if audition.writes_inputs else sources
+                for blank in self._blanks.values():
+                    blank.zero_()
+                results = forward(given, self._blanks)
                 for (name, target), result in zip(targets.items(), model.pick(results, list(targets)), strict=True):
                     if (result.shape, result.dtype) != (target.shape, target.dtype):
                         raise CaptureError(f"output {name!r} changed its shape or type between two runs")
@@ -73,6 +79,9 @@ class TorchInstance:
                     torch.zeros(1, device=model.where)  # PyTorch warns of a graph with no kernel
 
         return lambda: self.stream.device.driver.enqueue(run, self.stream.handle)
+
+    def use_cache(self) -> None:
+        self._blanks = {}
 
     def capture(self, run: Callable[[], None]) -> Graph:
         if (where := self._model.where) == CPU:

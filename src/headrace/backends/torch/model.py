@@ -15,6 +15,7 @@ from headrace.backends.torch.graph import give_back_memory, keep_workspaces
 from headrace.device.calls import model_calls
 from headrace.device.stream import Stream, no_capture
 from headrace.errors import CaptureError, ClosedError, EngineError, HeadraceError, ModelError
+from headrace.models.torch.cache import Storages, blanks_for, key_of, standing_in
 from headrace.models.torch.double import Double
 from headrace.models.torch.frames import Frames
 from headrace.models.torch.operators import Operators
@@ -80,6 +81,8 @@ class Model:
         self.obstacle: str | None = None
         self.double = Double(source.model)
         self.names: list[str] = []
+        self.cache: Storages = {}
+        """What its example showed it to keep in place. Graphs write there too."""
         self._requests = threading.RLock()
         self._draws = False
         self._is_relied_on = False
@@ -118,16 +121,16 @@ class Model:
                         self._rule_out("its tensors changed in place during a request")
                     self.notice_changes()
 
-    def forward(self, inputs: Named) -> Named:
-        """The double, unguarded, for shapes that have passed an audition."""
-        with self.double.turn:
+    def forward(self, inputs: Named, blanks: Storages) -> Named:
+        """The double, unguarded, for shapes that have passed an audition. Without blanks it writes the real cache."""
+        with self.double.turn, standing_in(blanks, self.double.twins):
             return self._call(self.double.model, inputs)
 
-    def new_double(self) -> Callable[[Named], Named]:
-        """As `forward`, on a copy that the caller has to itself."""
+    def new_double(self) -> tuple[Callable[[Named], Named], list[Any]]:
+        """A call of a copy that the caller has to itself, and that copy's tensors."""
         with self.double.turn:
-            model = Double(self.double.model).model
-        return lambda inputs: self._call(model, inputs)
+            double = Double(self.double.model)
+        return (lambda inputs: self._call(double.model, inputs)), double.twins
 
     def pick(self, results: Named, outputs: Sequence[str]) -> list[Any]:
         if missing := [name for name in outputs if name not in results]:
@@ -143,6 +146,8 @@ class Model:
         return self._on_host(lambda: self.double, self.where, feed, outputs)
 
     def rehearse_on_cpu(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+        if self.cache and self.where != CPU:
+            raise EngineError("the model keeps a cache on the GPU")
         self._rely()
         return self._on_host(lambda: self._cpu_double, CPU, feed, outputs)
 
@@ -175,7 +180,7 @@ class Model:
         """Let go of the model, which a closed session's traits would otherwise keep."""
         with self._requests:
             self._source = replace(self._source, model=None, call=_closed)
-            self.double, self._versioned, self._watches = Double(None), [], []
+            self.double, self._versioned, self._watches, self.cache = Double(None), [], [], {}
             vars(self).pop("_cpu_double", None)
         if self.where != CPU:
             with suppress(EngineError), running_on(self.where, self._stream):  # a lost device frees nothing
@@ -196,23 +201,41 @@ class Model:
             return [to_array(t) for t in self.pick(self._rehearse(double(), where, inputs).outputs, outputs)]
 
     def _rehearse(self, double: Double, where: Any, inputs: Named, guise: Any = nullcontext) -> Rehearsal:
+        given, blanks = inputs, blanks_for(self.cache)
         inputs = {name: tensor.clone() for name, tensor in inputs.items()}
-        operators = Operators(inputs, where, isinstance(double.model, Package))
+        operators = Operators(inputs, where, isinstance(double.model, Package), blanks.values())
         frames = Frames(where, self._requests)
         with _rehearsing, guise() as asked, double.turn:
             if where != CPU:
                 keep_workspaces(where)
             try:
-                with operators, frames.watching():
+                with standing_in(blanks, double.twins), operators, frames.watching():
                     result = self._source.call(double.model, inputs)
             finally:
                 self._draws |= operators.draws
                 changed = double.copies.changed()
-                if effect := operators.effect or frames.effect or (changed is not None and f"it changes {changed!r}"):
+                in_pytorch = None if (is_cache := self._is_cache(operators)) else operators.effect
+                if effect := in_pytorch or frames.effect or (changed is not None and f"it changes {changed!r}"):
                     self._rule_out(effect)
+        if is_cache:
+            self.cache = operators.written
+            self._versioned = [tensor for tensor in self._versioned if not self._holds_cache(tensor)]
+            return self._rehearse(double, where, given, guise)
         outputs, read = self._named(result), operators.read or frames.read
         weights = operators.lasting(outputs)
         return Rehearsal(outputs, read, bool(asked), operators.writes_inputs, weights, frames.shared)
+
+    def _is_cache(self, operators: Operators) -> bool:
+        """Whether the example has stored values in place, and only in tensors that blanks can stand in for."""
+        if self.names or self.cache or not operators.stores or operators.draws:
+            return False
+        return operators.written.keys() <= {key_of(twin) for twin in self.double.twins if twin.device == self.where}
+
+    def _holds_cache(self, tensor: Any) -> bool:
+        return tensor.layout == torch.strided and key_of(tensor) in self.cache
+
+    def caller_stream(self) -> Any:
+        return None if self.where == CPU else torch.cuda.current_stream(self.where)
 
     def _call(self, model: Any, inputs: Named) -> Named:
         return self._named(self._source.call(model, inputs))

@@ -49,6 +49,8 @@ class Double:
         self.modules: dict[str, Any] = {}
         self.tensors: dict[Any, str] = {}
         """With the path of each."""
+        self.twins: list[Any] = []
+        """The copy's own tensor objects, over the same memory."""
         self.turn = threading.Lock()
         """Held for a run: a model may keep values in itself meanwhile, as hooks that gather features do."""
         self._move_to = move_to
@@ -119,6 +121,7 @@ class Double:
         if type(tensor) is torch.nn.Parameter:
             twin = torch.nn.Parameter(twin, tensor.requires_grad)
         vars(twin).update(vars(tensor))
+        self.twins.append(twin)
         self.originals.look(path, lambda: {"": tensor.data_ptr()})  # `.data =` and `.to()` keep the object
         self.copies.look(path, lambda: {"": twin.data_ptr()})
         return twin

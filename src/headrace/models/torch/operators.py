@@ -1,5 +1,6 @@
 """A rehearsal's view of PyTorch's operators: it notes what a graph would freeze, and diverts every side effect."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
@@ -8,12 +9,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from headrace.models.torch.cache import key_of
 from headrace.models.torch.tensors import Named
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _COPIES = (aten._to_copy, aten.copy_)
 _PUTS = (aten.index_put, aten.index_put_, aten._index_put_impl_)
+_STORES = (*_PUTS, aten.copy_, aten.index_copy_, aten.scatter_)
 _LIKE_THEIR_INPUT = (aten._sample_dirichlet, aten.binomial)  # draws with no meta kernel
 _HOLDERS = (torch.Tensor, tuple, list)
 _READS = (aten._nested_tensor_from_mask, aten._nested_tensor_from_mask_left_aligned, aten._pack_padded_sequence)
@@ -28,24 +31,29 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
     def ignore_compile_internals(cls) -> bool:
         return True  # or `torch.compile`, on any thread, would give up for good on what it meets meanwhile
 
-    def __init__(self, inputs: Named, where: Any, is_native: bool) -> None:
+    def __init__(self, inputs: Named, where: Any, is_native: bool, blanks: Iterable[Any] = ()) -> None:
         """Native code allocates out of sight, so its writes cannot be told from changes of state."""
         super().__init__()
         self.effect: str | None = None
         self.read: str | None = None
         self.draws, self.writes_inputs = False, is_native
+        self.written: dict[int, Any] = {}
+        """The model's own storages that it wrote to."""
+        self.stores = False
+        """Whether it put new values into one, as a cache does. Counters and statistics only accumulate."""
         self._weights: dict[int, Any] = {}
         """The storages that the run did not make."""
         self._made: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._where, self._is_native = where, is_native
-        self._inputs = {_key(tensor) for tensor in inputs.values()}
-        self._own = set(self._inputs)
+        self._inputs = {key_of(tensor) for tensor in inputs.values()}
+        self._blanks = set(map(key_of, blanks))
+        self._own = self._inputs | self._blanks
         self._diverted: dict[int, Any] = {}
         self._generators: dict[int, tuple[Any, Any]] = {}
 
     def lasting(self, outputs: Named) -> list[Any]:
         """After the run: the weights, and what it left in a cache, which may drop it while a graph still reads it."""
-        passing = self._inputs.union(map(_key, outputs.values()))
+        passing = self._inputs.union(self._blanks, map(key_of, outputs.values()))
         return [*self._weights.values(), *(storage for key, storage in self._made.items() if key not in passing)]
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,7 +73,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
             written += [given.get("running_mean"), given.get("running_var")]
         taken = _tensors([*args, *kwargs.values()])
         if op is not aten.lift_fresh.default:
-            self._weights.update((_key(t), t.untyped_storage()) for t in taken if _key(t) not in self._own)
+            self._weights.update((key_of(t), t.untyped_storage()) for t in taken if key_of(t) not in self._own)
         for tensor in _tensors(written):
             self._before_write(tensor, op)
         if self._diverted:
@@ -77,20 +85,24 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
             result = op(*args, **kwargs)
         made = _tensors(result)
         self.read = self.read or self._host_work(op, given, taken, made)
-        fresh = {_key(tensor): tensor.untyped_storage() for tensor in made if _key(tensor) not in self._weights}
+        fresh = {key_of(tensor): tensor.untyped_storage() for tensor in made if key_of(tensor) not in self._weights}
         self._own.update(fresh)
         self._made.update(fresh)
         return result
 
     def _before_write(self, tensor: Any, op: Any) -> None:
-        key = _key(tensor)
+        key = key_of(tensor)
         self.writes_inputs |= key in self._inputs
-        if key not in self._own and key not in self._diverted and not self._is_native:
+        if key in self._own or self._is_native:
+            return
+        self.stores |= op.overloadpacket in _STORES
+        if key not in self._diverted:
+            self.written[key] = tensor.untyped_storage()
             self.effect = self.effect or f"it changes its own tensors in place ({op.name()})"
             self._diverted[key] = tensor.untyped_storage().clone()
 
     def _divert(self, tensor: Any) -> Any:
-        if not _is_dense(tensor) or (storage := self._diverted.get(_key(tensor))) is None:
+        if not _is_dense(tensor) or (storage := self._diverted.get(key_of(tensor))) is None:
             return tensor
         return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
@@ -148,7 +160,3 @@ def _tensors(tree: Any) -> list[Any]:
     if isinstance(tree, tuple | list):
         return [leaf for item in tree if isinstance(item, _HOLDERS) for leaf in _tensors(item)]
     return [tree] if _is_dense(tree) else []
-
-
-def _key(tensor: Any) -> int:
-    return int(tensor.untyped_storage()._cdata)

@@ -40,7 +40,7 @@ class Permit:
         traits = router.traits
         if traits.plain_reason is not None:
             self.reason = traits.plain_reason
-        elif traits.is_random:
+        elif traits.is_random or traits.keeps_cache:
             self.reason = "the model draws random numbers or keeps state, so a result depends on the other requests"
         elif traits.opaque:
             self._choose(router.table.declared)

@@ -87,13 +87,13 @@ class Stepping(Pending):
     def __init__(self, pending: Pending, keep: Callable[[Results], Sequence[Held]]) -> None:
         """`keep` takes the carried outputs out of the results."""
         self._pending, self._keep = pending, keep
-        self.done, self.waits, self.route = pending.done, pending.waits, pending.route
+        self.done, self.waits = pending.done, pending.waits
 
     def finish(self) -> Results:
         results = self._pending.finish()
         if not self.waits and self.done is not None and self.done.device.driver.is_host:
             self.done.synchronize()  # on the CPU the engine can still fail, which must leave the state as it was
-        self.after = self._keep(results)
+        self.after, self.route = self._keep(results), self._pending.route
         return results
 
     def let_go(self) -> None:
