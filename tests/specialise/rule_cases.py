@@ -158,6 +158,14 @@ MASKED = {
 """Each of their masks is needed."""
 
 MOVED = {
+    "MultiHeadAttention with a cache": case(
+        f"{weights('bias', 12)} y, k, v = {MS}MultiHeadAttention<num_heads=2>(x, x, x, bias, , , u, u)",
+        "float[B,T,4] x, float[B,2,U,2] u",
+        "y k v",
+    ),
+    "Attention with a cache": case(
+        "y, k, v = Attention(x, x, x, , u, u)", "float[B,2,T,2] x, float[B,2,U,2] u", "y k v", 23
+    ),
     "last of a Range": case("r = Range(s0, n, s1); l = Gather(r, rest); y = Slice(x, l, end, one)"),
     "size in fractions": case(
         f"{floats('h', 2.5)} f = Cast<to=1>(t); m = Min(f, h); c = Cast<to=7>(m); y = Mul(c, two)"

@@ -70,7 +70,8 @@ NO_SHAPES = {
     "Scaler": case("y = ai.onnx.ml.Scaler<offset=[1.0,2.0], scale=[3.0,4.0]>(x)", FEATURES),
 }
 """ONNX infers no shapes for these, which their rule needs."""
-NEVER_PADDED = {"com.microsoft.GroupQueryAttention"}
+WITH_A_CACHE = {"com.microsoft.GroupQueryAttention"}
+"""Their lengths must agree with their inputs, so test_cached.py has them."""
 NOT_ON_THE_CPU = {"com.microsoft.BiasAdd", "com.microsoft.BiasSoftmax"}
 
 POINTWISE = ["{y} = Relu({x})", "{y} = Cos({x})", "{y} = Neg({x})"]
@@ -129,4 +130,4 @@ def test_an_operator_whose_shapes_are_not_known_is_named(name):
 def test_every_rule_is_tried():
     nodes = [node for model in (ALL | NO_SHAPES).values() for node in model.graph.node]
     tried = {f"{node.domain}.{node.op_type}".lstrip(".") for node in nodes}
-    assert RULES.keys() - tried == NEVER_PADDED | NOT_ON_THE_CPU
+    assert RULES.keys() - tried == WITH_A_CACHE | NOT_ON_THE_CPU

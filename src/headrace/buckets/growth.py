@@ -40,13 +40,12 @@ class Growth:
         """The shapes that a bucket for these should hold as well."""
         if not self._members or not (past := max(shapes[index][axis] for index, axis in self._members)):
             return None
-        others = {
-            (index, axis): size
-            for index, (shape, spec) in enumerate(zip(shapes, self._specs, strict=True))
-            for axis, size in enumerate(shape)
-            if axis and spec.dtype is not None and spec.dtype.kind in "biu"
+        totals = {past + shape[1] for shape in shapes if len(shape) > 1}  # some input holds the step's new tokens
+        masks = {
+            (index, len(shape) - 1): shape[-1]
+            for index, shape in enumerate(shapes)
+            if len(shape) > 1 and shape[-1] in totals
         }
-        masks = {member: size for member, size in others.items() if size > past and size - past in others.values()}
         least, size = list(map(list, shapes)), max(_LEAST, past, *masks.values())
         for index, axis in (*self._members, *masks):
             least[index][axis] = size

@@ -5,6 +5,7 @@ from headrace.models.onnx.specialise.rules import (
     batched,
     contractions,
     elementwise,
+    grouped,
     indexing,
     normalisations,
     recurrent,
@@ -20,6 +21,7 @@ from headrace.models.onnx.specialise.step import Rule
 
 RULES: dict[str, Rule] = {
     **attention.RULES,
+    **grouped.RULES,
     **batched.RULES,
     **contractions.RULES,
     **elementwise.RULES,

@@ -4,10 +4,11 @@ import math
 
 import onnx_ir as ir
 
-from headrace.models.onnx.specialise.masks import expand, mask
-from headrace.models.onnx.specialise.moves import align, compact
+from headrace.models.onnx.specialise.masks import expand, mask, view
+from headrace.models.onnx.specialise.moves import align, compact, cut
 from headrace.models.onnx.specialise.rules.indexing import checked
-from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, at_most, maximum
+from headrace.models.onnx.specialise.rules.slices import concatenate
+from headrace.models.onnx.specialise.sizes import Size, Sym, at_bucket, at_most
 from headrace.models.onnx.specialise.step import Rule, Step
 from headrace.models.onnx.specialise.tensors import BOOL, NoRule, Tensor
 
@@ -58,6 +59,28 @@ def _mask_lengths(step: Step, index: int) -> None:
         step[index] = mask(step.g, step[index], None, 1)
 
 
+def _by_head(step: Step, index: int, head: int) -> Tensor:
+    if (x := step.compacted(index)).rank == 4:
+        return x
+    (batch, length, _), heads = x.dims, x.shape[2] // head
+    apart = view(step.g, x, [batch, length, heads, head])
+    return step.g.emit("Transpose", [apart], [batch, heads, length, head], perm=[0, 2, 1, 3])
+
+
+def _join_cache(step: Step, first: int, causal: str) -> tuple[list[Tensor], dict[str, None]]:
+    """Make the cache at input `first` part of the keys and values. Returns those, and the attributes to drop."""
+    g, queries, past = step.g, step[0].dims[-2], step[first].dims[2]
+    for index, at in ((1, first), (2, first + 1)):
+        step[index] = concatenate(g, [step[at], _by_head(step, index, step[at].shape[3])], 2)
+    del step.inputs[first:]
+    if not step.attribute(causal) or past == 0:
+        return [step[1], step[2]], {}
+    g.depend([queries], _ATTENDS)
+    if queries != 1 and not g.studying:
+        raise NoRule("is causal over several queries after a cache")
+    return [step[1], step[2]], {causal: None}  # The last query sees every key.
+
+
 def _packed_attention(step: Step) -> list[Tensor]:
     if step.has(4) or step.attribute("do_rotary"):
         raise NoRule("has no mask rule for a cache or a rotation")
@@ -72,12 +95,19 @@ def _packed_attention(step: Step) -> list[Tensor]:
 
 def _multi_head_attention(step: Step) -> list[Tensor]:
     g = step.g
-    if step.given(6, 7, 8, 9) or step[0].rank != 3 or not step.has(2):
-        raise NoRule("has no mask rule for a cache or packed inputs")
+    if step.given(8, 9) or step[0].rank != 3 or not step.has(2):
+        raise NoRule("has no mask rule for a shared cache or packed inputs")
     step.fixed(3)
+    cache, dropped = list[Tensor](), dict[str, None]()
+    if step.given(6, 7):
+        for index in range(3) if step.has(3) else ():
+            start, width = sum(step[each].shape[2] for each in range(index)), step[index].shape[2]
+            step[index] = g.math("Add", step[index], cut(g, step[3], 0, start, width))
+        step[3] = None
+        cache, dropped = _join_cache(step, 6, "unidirectional")
     keys = "bk." if step[1].rank == 3 else "b.k."
     dims = _aligned(step, {0: "bq.", 1: keys, 2: keys, 4: _key_mask(step, 4)}, {5: "b.qk"})
-    if step.attribute("unidirectional"):  # Where the diagonal lies depends on the difference.
+    if step.attribute("unidirectional") and not dropped:  # Where the diagonal lies depends on the difference.
         g.depend([dims["q"]], _ATTENDS)
         if g.tied(dims["q"]) != g.tied(dims["k"]):
             g.refuse([dims["q"], dims["k"]], "is causal over queries and keys of different lengths")
@@ -86,13 +116,14 @@ def _multi_head_attention(step: Step) -> list[Tensor]:
     for index in (1, 2):
         step[index] = mask(g, step[index], [keys.index("k")], 0)
     hidden = step[2].shape[-1] * (step[2].shape[1] if step[2].rank == 4 else 1)
-    return step.emit([dims["b"], dims["q"], hidden])
+    return [*step.emit([dims["b"], dims["q"], hidden], attributes=dropped), *cache]
 
 
 def _attention(step: Step) -> list[Tensor]:
     g, is_flat = step.g, step[0].rank == 3
-    if step.given(4, 5, 6):
-        raise NoRule("has no mask rule for a cache")
+    if step.has(6) or (step.has(4) and is_flat):
+        raise NoRule("has no mask rule for lengths of keys, or for a cache beside inputs with merged heads")
+    cache, dropped = _join_cache(step, 4, "is_causal") if step.has(4) else ([], {})
     keys = "bk." if is_flat else "b.k."
     dims = _aligned(step, {0: keys.replace("k", "q"), 1: keys, 2: keys}, {3: "b.qk"})
     if step.has(3) and step[3].dims[-1] == 1 != dims["k"]:
@@ -107,20 +138,7 @@ def _attention(step: Step) -> list[Tensor]:
     width = step[2].shape[-1]
     if is_flat:
         width = width // step.attribute("kv_num_heads") * step.attribute("q_num_heads")
-    return step.emit([*step[0].dims[:-1], width])
-
-
-def _group_query_attention(step: Step) -> list[Tensor]:
-    """Only its shapes, so that those after it fold. It keeps lengths of its own, and writes its cache in place."""
-    step.g.refuse([size for index in step.given() for size in step[index].expressions()], "keeps its own lengths")
-    (batch, length, width), heads = step[0].dims, step.attribute("num_heads")
-    shared = step.attribute("kv_num_heads")
-    head = width // (heads if step.has(1) else heads + 2 * shared)
-    (total,) = step.sizes(6)
-    if not step.has(3) or step[3].dims[3] != head:
-        raise NoRule("has no cache, or a packed one")
-    cache = [batch, shared, maximum(step[3].dims[2], total), head]
-    return step.emit([batch, length, heads * head], cache, cache, dtypes=[step[0].dtype, step[3].dtype])
+    return [*step.emit([*step[0].dims[:-1], width], attributes=dropped), *cache]
 
 
 def _within_table(step: Step, length: Size, rows: int) -> None:
@@ -174,7 +192,6 @@ RULES: dict[str, Rule] = {
     "RotaryEmbedding": _rotary,
     "com.microsoft.Attention": _packed_attention,
     "com.microsoft.EmbedLayerNormalization": _embed_layer_norm,
-    "com.microsoft.GroupQueryAttention": _group_query_attention,
     "com.microsoft.MultiHeadAttention": _multi_head_attention,
     "com.microsoft.RotaryEmbedding": _microsoft_rotary,
 }
