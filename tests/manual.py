@@ -15,6 +15,7 @@ from headrace.stored import bundle
 from headrace.stored.identity import machine, model_digest
 from headrace.stored.plan import Plan
 from tests.models import floats, model
+from tests.state.sequences import RECURRENT, decoder
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,6 +29,8 @@ MODELS = {
         { kept = Mul(input_ids, attention_mask) last_hidden_state = Gather(table, kept) }""",
         table=floats(2, 4),
     ),
+    "decoder.onnx": decoder("gpt2"),
+    "stream.onnx": RECURRENT,
     "ranker.onnx": model("(float[n, s, 4] hidden) => (float[n, s, 4] score) { score = Neg(hidden) }"),
 }
 TOKENS = np.ones((2, 5), np.int64)

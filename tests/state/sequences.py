@@ -65,7 +65,7 @@ class ByHand:
         for value in onnx.load_from_string(source).graph.input:
             if value.name.startswith(("past", "state")):
                 dims = value.type.tensor_type.shape.dim
-                shape = [d.dim_value or (rows if d.dim_param in ("n", "batch_size") else 0) for d in dims]
+                shape = [d.dim_value or (rows if d.dim_param in ("n", "B", "batch_size") else 0) for d in dims]
                 self.state[value.name] = np.zeros(shape, np.float32)
 
     def __call__(self, feed):

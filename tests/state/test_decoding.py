@@ -77,8 +77,8 @@ def test_states_of_different_lengths_share_launches_as_they_join_and_leave(opene
     counts = counted(session, lambda: together(sequences))
     for sequence in sequences:
         sequence.check_state()
-    if family == "t5":
-        assert not counts["merged"] and "not merged: 'batch_size'" in session.explain()
+    if family == "t5":  # the latecomer is at another step, and no mask hides that
+        assert counts["merged"] == 2 and "Their caches must be equally long" in session.explain()
     else:
         assert [counts[name] for name in ("requests", "merged", "merged_launches")] == [3, 3, 1], session.explain()
         assert counts["replays"] == (route != "arrays")
