@@ -117,6 +117,8 @@ class Bucket:
         """Builds that came to nothing, and those among them that nothing outside spoiled."""
         self.verdicts: dict[str, str] = {}
         """What came of the kernels that it has tried, by their name."""
+        self.rematch_at = inf
+        """Its count of requests at which fused kernels that lost are timed again."""
         self.narrowed_at: int | None = None
         """Its count of requests when it last gave up a lane to another bucket."""
 
@@ -172,5 +174,5 @@ class Bucket:
         if self.compiled is not None:
             self.compiled.programs, self.compiled = (), None
         self.put_off(reason, 8)
-        self.verdicts, self.demand.review_at = {}, inf
+        self.verdicts, self.demand.review_at, self.rematch_at = {}, inf, inf
         return programs

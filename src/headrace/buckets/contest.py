@@ -15,7 +15,7 @@ from headrace.buckets.table import Table
 from headrace.runtime.stopwatch import split
 
 _LEAST_SHARE = 1 / 16
-_FIRST_REVIEW = 64
+_FIRST_REVIEW, _REMATCH = 64, 4
 _MOST_FAILURES = 3
 log = logging.getLogger("headrace")
 
@@ -48,6 +48,10 @@ class Contest:
         demand.review_at = inf
         if compiled is None or compiled.rewritten is None or bucket.refusal is not None:
             return None
+        if compiled.fused is not None and demand.requests >= bucket.rematch_at:
+            bucket.verdicts.pop(compiled.fused.name, None)
+            bucket.rematch_at = inf
+        demand.review_at = bucket.rematch_at
         for kernels, price in self._prices(bucket, compiled):
             if (due := price and price * self._share(bucket) / _seconds_each(bucket)) <= demand.requests:
                 self._is_comparing |= kernels is not compiled.fused
@@ -89,7 +93,9 @@ class Contest:
         if is_fused and loss < 0:
             self._fused_wins += 1
             self._choose(self._rivals.engines[-1])  # Its buckets take less memory, and are fused once they are busy.
-        elif not is_fused and not self._is_chosen:
+        elif is_fused:  # They rarely lose, unless another process had the device meanwhile.
+            bucket.rematch_at = _REMATCH * (bucket.demand.requests + _FIRST_REVIEW)
+        elif not self._is_chosen:
             self._choose(new.kernels if loss < 0 else old.kernels)
         is_worth_it = new.kernels is self.engine and loss * bucket.demand.uses < self._table.worth_of(saved_bytes)
         return loss < 0 or is_worth_it

@@ -88,6 +88,16 @@ def test_a_bucket_is_fused_once_it_has_been_busy_for_a_compile_and_only_if_that_
         assert serve(session, 2, rows=5) == TORCH
 
 
+def test_fused_kernels_that_lost_at_a_busy_moment_are_timed_again(device, times):
+    times[FUSED] = 9.0
+    with auto(device) as session:
+        session.warmup(x(2, 4))
+        assert serve(session, 160) == TORCH
+        times[FUSED] = 0.5
+        assert serve(session, 600) == TORCH
+        assert serve(session, 200) == FUSED
+
+
 def test_a_swap_keeps_the_lanes_and_every_answer_under_load(device, times):
     failures = []
 

@@ -102,9 +102,10 @@ class LoweredBackend(OrtBackend):
     def other_calls(self) -> dict[str, Call]:
         if self.only_torch:
             return {}
-        if not (self.traits.rivals and self.traits.replans and loading.is_ready()):
+        if self.traits.rivals is None:
             return super().other_calls()
-        return {"on PyTorch's kernels": self._run_lowered, **super().other_calls()}
+        # This is quicker than the engine without cuDNN's search, which also logs a warning for each convolution.
+        return {"on PyTorch's kernels": self._run_lowered} if self.traits.replans and loading.is_ready() else {}
 
     def _run_lowered(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
         return self.lowered().any_shape.run_on_host(feed, outputs)

@@ -36,10 +36,12 @@ def matmul(a: Any, b: Any, bias: Any = None, *, out: Any = None) -> Any:
 
 
 def _needs_cublas(a: Any, b: Any) -> bool:
-    """Where the program's setting is the one wanted, as in the compiler's worker, PyTorch's own product will do."""
-    is_float32 = a.is_cuda and a.dtype is b.dtype is torch.float32 and torch.version.cuda
+    """PyTorch's own product will do where the program's setting is the one wanted. A tracer sees no other."""
+    if not (a.is_cuda and a.dtype is b.dtype is torch.float32 and torch.version.cuda):
+        return False
     is_valid = a.numel() and b.numel() and a.ndim > 1 and b.ndim > 1 and a.shape[-1] == b.shape[-2]
-    return bool(is_float32 and is_valid and (torch.backends.cuda.matmul.fp32_precision == "tf32") != uses_tf32.get())
+    suits = (torch.backends.cuda.matmul.fp32_precision == "tf32") == uses_tf32.get()
+    return bool(is_valid) and not suits and not torch._C._len_torch_dispatch_stack()
 
 
 def addmm(bias: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1, out: Any = None) -> Any:
