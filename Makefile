@@ -21,11 +21,15 @@ EXPORT := PYTHONPATH=$(VENV)/exporter $(BIN)/python -m optimum.commands.optimum_
 
 .PHONY: run test test-oldest check gpu
 
-run: $(READY)
+# On an NVIDIA GPU, the fastest install has PyTorch too.
+run: $(READY) $(if $(filter cuda,$(EXTRA)),$(VENV)/has-torch)
 ifeq ($(EXTRA),rocm)
 	@echo "These benchmarks cannot use an AMD GPU, so this measures the CPU. For the GPU, run: $(BIN)/headrace bench MODEL.onnx"
 endif
 	$(BIN)/python -m benchmarks latency --only ranker
+ifeq ($(EXTRA),cuda)
+	$(BIN)/python -m benchmarks fused --only "resnet, B 1" --cache build/fused
+endif
 
 # GPU tests that run side by side would disturb each other's memory counts.
 test: $(VENV)/has-torch $(VENV)/has-hip $(VENV)/exporter/ready
@@ -59,7 +63,7 @@ $(READY): pyproject.toml setup.py $(wildcard src/headrace/device/*.[ch])
 	$(INSTALL) --no-deps rapidocr fastembed silero-vad piper-tts sentence-transformers
 	touch $@
 
-# silero-vad imports PyTorch. Its CPU build is enough, and far smaller: pip takes that where it is offered one.
+# Without a GPU, PyTorch's CPU build is enough, and far smaller: pip takes that where it is offered one.
 $(VENV)/has-torch: $(READY)
 	$(PIP) "$(TORCH)"
 	touch $@

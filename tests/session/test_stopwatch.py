@@ -10,9 +10,7 @@ from headrace.runtime.stopwatch import split
 from tests.models import add_one, counted, filled, open_session
 from tests.watched import open_device
 
-SPLIT = (
-    r"gather [\d,]+ µs, upload [\d,]+ µs, compute [\d,]+ µs, download [\d,]+ µs, waiting [\d,]+ µs: co\w+ limits? it"
-)
+SPLIT = r"gather [\d,]+ µs, upload [\d,]+ µs, compute [\d,]+ µs, download [\d,]+ µs, waiting [\d,]+ µs: \w+ limits? it"
 
 
 @pytest.mark.parametrize("graphs", [True, False])

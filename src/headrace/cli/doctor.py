@@ -182,10 +182,15 @@ def _engine(packages: list[str], fix: str) -> Finding:
 
 
 def _providers(has_gpu: bool, index: int, fix: str) -> Finding:
+    from headrace.backends.lowered.loading import may_use_a_gpu
     from headrace.backends.ort import probe, settings
 
     names = probe.providers()
     if has_gpu and "CUDAExecutionProvider" not in names:
+        if may_use_a_gpu():
+            return Finding(
+                "note", "only PyTorch's kernels can use the GPU", f"for more models, {fix}", {"available": names}
+            )
         return Finding("problem", f"there is a GPU, but only {', '.join(names)}", fix, {"available": names})
     if has_gpu:
         try:
