@@ -32,7 +32,7 @@ from headrace.runtime.placement import Placement
 from headrace.runtime.program import GraphProgram, Mark, Replay
 from headrace.runtime.request import Request
 from headrace.runtime.steps import Launch, Step
-from headrace.shapes.compare import OTHER_KERNELS, poison, variant
+from headrace.shapes.compare import OTHER_KERNELS, difference, poison, variant
 from headrace.shapes.layout import ALIGNMENT
 from headrace.shapes.padding import Fill, pad
 
@@ -63,11 +63,11 @@ class Capture:
         self._size = self._start + self._outputs.size
 
     def steps(
-        self, lane: Lane, request: Request, placement: Placement, expected: Results, maps: bool, compiles: bool
+        self, lane: Lane, request: Request, placement: Placement, expected: Results, maps: bool, varies: bool
     ) -> Generator[bool | None, None, GraphProgram]:
-        """`expected` is the request's eager result. If the engine `compiles`, the graph has other kernels than that."""
+        """`expected` is the request's eager result. If it `varies`, the graph may round otherwise than that did."""
         self._request, self._placement, self._expected = request, placement, expected
-        self._slack = OTHER_KERNELS if compiles else 1
+        self._slack = OTHER_KERNELS if varies else 1
         self._eager.lane.last = None  # closing it must wait for the runs below too
         with self._measuring():
             private = self._bind(block := self._pools.device.take(self._size, self._stream))
@@ -134,7 +134,8 @@ class Capture:
 
     def _compare(self, results: Results) -> None:
         if (name := first_difference(results, self._expected, self._slack)) is not None:
-            raise CaptureError(f"its graph gave another result for {name!r}")
+            apart = difference(results[name], self._expected[name])
+            raise CaptureError(f"its graph gave another result for {name!r}, off by {apart:.2g} of its size")
 
     def _map(self, program: GraphProgram) -> Generator[bool | None, None, None]:
         """The shape is the same, so the instance's first graph stays valid. If this one fails, requests are copied."""
