@@ -140,7 +140,7 @@ def selecting(body, scatter="ScatterND"):
 def test_selected_rows_need_no_size_whichever_are_selected(body):
     model = selecting(body)
     bucket, original = oracle.Bucket(model, {"x": (4, 8)}, [("x", 0)]), oracle.open_session(model)
-    assert "NonZero" not in {node.op_type for node in bucket.specialised.model.graph}
+    assert not {"NonZero", "GatherND"} & {node.op_type for node in bucket.specialised.model.graph}
     for count in (1, 3, 4):
         x = rows(count, count)["x"]
         for feed in ({"x": x}, {"x": abs(x)}, {"x": -abs(x)}, {"x": x * 0}):

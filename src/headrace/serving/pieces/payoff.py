@@ -1,4 +1,4 @@
-"""Whether a cut pays. Each piece costs the host some tens of microseconds, which a small model may not win back.
+"""Whether a cut pays. Each piece costs the host some time, which a small model may not win back.
 
 So such a model is also timed whole, in the background, and requests then take whichever way is quicker for their size.
 """

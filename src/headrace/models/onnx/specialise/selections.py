@@ -16,6 +16,7 @@ import onnx_ir as ir
 from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import choose, mask, positions, view
 from headrace.models.onnx.specialise.moves import align, compact
+from headrace.models.onnx.specialise.rules.indexing import all_equal
 from headrace.models.onnx.specialise.sizes import Sym, input_size
 from headrace.models.onnx.specialise.step import AS_NUMBER, Step
 from headrace.models.onnx.specialise.tensors import BOOL, FLOAT, INT64, NoRule, Tensor
@@ -41,6 +42,8 @@ class Selections:
         """For each NonZero, and each node that needs care, the number of its selection among the study's unknowns."""
         self._counts: dict[Tensor, Sym] = {}
         self._is_any: dict[int, Tensor] = {}
+        self._lists: dict[Tensor | None, tuple[Tensor, Tensor]] = {}
+        """For each NonZero's result, its mask and the same positions as flat numbers."""
 
     def are_independent(self, g: Graph, exits: Collection[int]) -> bool:
         """After the study. `exits` are the unknowns that are sizes of outputs."""
@@ -100,10 +103,15 @@ class Selections:
         if op == "NonZero":
             if 0 in step[0].shape:
                 return otherwise(step)
-            indices, self._is_any[number] = _every_position(g, step[0])
+            x = compact(g, step[0])
+            places, self._is_any[number] = _every_position(g, x)
+            grid = g.constant(np.indices(x.shape).reshape(x.rank, -1))
+            self._lists[indices := g.emit("Gather", [grid, places], grid.dims, axis=1)] = x, places
             return [indices]
         if (is_any := self._is_any.get(number)) is None:
             return otherwise(step)
+        if op == "GatherND" and (rows := self._selected_rows(step)) is not None:
+            return [rows]
         if op != "ScatterND":
             step[1] = choose(g, is_any, step[1], _SAFE_OPERANDS[op])
             return otherwise(step)
@@ -111,14 +119,26 @@ class Selections:
         (after, before), _ = align(g, [*otherwise(step), before], [range(before.rank)] * 2)
         return [choose(g, is_any, after, before)]
 
+    def _selected_rows(self, step: Step) -> Tensor | None:
+        """`x[mask]` as one Gather. ONNX Runtime 1.30 cannot capture a GatherND."""
+        g, turn = step.g, step[1].op
+        if turn is None or turn.op_type != "Transpose" or turn.inputs[0] not in self._lists:
+            return None
+        (selector, places), x = self._lists[turn.inputs[0]], compact(g, step[0])
+        rank = selector.rank
+        is_turned = step[1].shape == (*places.shape, rank) != (rank, rank)
+        if not is_turned or step.attribute("batch_dims") or x.shape[:rank] != selector.shape:
+            return None
+        if not all_equal(g, list(zip(x.dims, selector.dims, strict=False))):
+            return None
+        return g.emit("Gather", [view(g, x, dims := [*places.dims, *x.dims[rank:]]), places], dims)
+
 
 def _every_position(g: Graph, x: Tensor) -> tuple[Tensor, Tensor]:
-    """NonZero's result with a column for each element of the allocation, and whether any element is selected."""
+    """For each element of the allocation, the selected one that it stands for; and whether there is any."""
     count = prod(x.shape)
-    is_selected = view(g, mask(g, g.cast(compact(g, x), BOOL), None, 0), [count])
+    is_selected = view(g, mask(g, g.cast(x, BOOL), None, 0), [count])
     weights = g.cast(is_selected, FLOAT)
     first = g.emit("ArgMax", [weights], [], INT64, axis=0, keepdims=0)
     places = g.math("Where", is_selected, positions(g, count), first)
-    grid = g.constant(np.indices(x.shape).reshape(x.rank, count))
-    indices = g.emit("Gather", [grid, places], [x.rank, count], axis=1)
-    return indices, g.math("Less", 0, g.emit("Gather", [weights, first], []))
+    return places, g.math("Less", 0, g.emit("Gather", [weights, first], []))

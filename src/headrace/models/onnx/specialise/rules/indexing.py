@@ -66,7 +66,7 @@ def _in_place(g: Graph, x: Tensor, first: int, last: int, dims: Sequence[Size], 
     return x if kept == list(dims) else expand(g, x, [*x.dims[:first], *full, *x.dims[first + len(dims) :]])
 
 
-def _all_equal(g: Graph, pairs: Sequence[tuple[Size, Size]]) -> bool:
+def all_equal(g: Graph, pairs: Sequence[tuple[Size, Size]]) -> bool:
     """Require it, if it is so in the sample and pins no size."""
     if any(type(a) is not type(b) or at_sample(a) != at_sample(b) for a, b in pairs):
         return False
@@ -86,7 +86,7 @@ def _gather(step: Step) -> list[Tensor]:
         if (
             len(counted) > 1
             and len(layouts[0]) == len(layouts[1])
-            and _all_equal(g, [*pairs, *zip(*layouts, strict=True)])
+            and all_equal(g, [*pairs, *zip(*layouts, strict=True)])
         ):
             return [_in_place(g, step[0], axis, axis + 1, index.dims, counted)]
     if step[0].counts is not None and step[0].rank == 1 and (data := index.read()) is not None:
@@ -144,7 +144,7 @@ def _gather_nd(step: Step) -> list[Tensor]:
     g.refuse(step[1].dims[-1:], "has it in its parameters")
     if not batch and (counted := _counted_axes(step[1])) is not None and padded_axes(step[0].dims[: len(counted)]):
         pairs = [(plain(step[0].dims[n]), step[1].dims[axis]) for n, axis in enumerate(counted)]
-        if _all_equal(g, pairs):
+        if all_equal(g, pairs):
             return [_in_place(g, step[0], 0, len(counted), step[1].dims[:-1], counted)]
     labels = [[*range(batch), *[None] * (step[index].rank - batch)] for index in (0, 1)]
     (x, index), _ = align(g, [step[0], step[1]], labels)
@@ -226,7 +226,7 @@ def _assign(g: Graph, x: Tensor, index: Tensor, columns: list[Counts], updates: 
         else:
             return None
     spread = [axis for axis, dim in enumerate(index.dims[:-1]) if dim != 1]
-    if counted != spread or not padded_axes(index.dims) or is_written.size > LARGEST_READ or not _all_equal(g, pairs):
+    if counted != spread or not padded_axes(index.dims) or is_written.size > LARGEST_READ or not all_equal(g, pairs):
         return None
     (x, updates), _ = broadcast(g, [compact(g, x), reshape(g, compact(g, updates), dims)])
     return choose(g, g.constant(is_written, BOOL), updates, x)
