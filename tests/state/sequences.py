@@ -115,6 +115,6 @@ def together(sequences, rounds=1):
             futures = [each.session.submit(each.next(), state=each.state) for each in sequences]
         finally:
             del stepper._patience
-            stepper._hurry()
+            stepper.hurry()
         for each, future in zip(sequences, futures, strict=True):
             each.check(future.result(60))

@@ -16,15 +16,15 @@ MOST_IN_FLIGHT = 64
 class LazyCondition(_thread.RLock):  # type: ignore[misc]
     """A bare lock until someone waits, which for most futures nobody does. A real one costs several microseconds."""
 
-    real: threading.Condition | None = None
+    _real: threading.Condition | None = None
 
     def wait(self, timeout: float | None = None) -> bool:
-        self.real = self.real or threading.Condition(self)
-        return self.real.wait(timeout)
+        self._real = self._real or threading.Condition(self)
+        return self._real.wait(timeout)
 
     def notify_all(self) -> None:
-        if self.real is not None:
-            self.real.notify_all()
+        if self._real is not None:
+            self._real.notify_all()
 
 
 class Future(concurrent.futures.Future[Results]):

@@ -14,10 +14,20 @@ from headrace.runtime.request import Want, on_host
 from headrace.runtime.state.forms import Forms
 from headrace.runtime.state.pairing import Pairs
 from headrace.shapes.flow import Branch, Flow, Update
-from headrace.shapes.specs import Shape, Spec, format_names
+from headrace.shapes.specs import Array, Shape, Spec, format_names
 
 _LENGTH = re.compile(r"past|seq|len|time|frame|cache", re.IGNORECASE)
 _MOST_SHAPES = 4096
+
+
+class Kind:
+    """The steps of one carry whose fed inputs have the same shapes, which have been checked."""
+
+    def __init__(self, carry: "Carry", key: Hashable, shapes: Sequence[Shape], nbytes: int) -> None:
+        self.carry, self.key, self.shapes, self.nbytes = carry, key, shapes, nbytes
+
+    def arrays(self, parts: Sequence[bytes]) -> list[Array]:
+        return [np.ndarray(*each) for each in zip(self.shapes, self.carry.intake.dtypes, parts, strict=True)]
 
 
 class Carry:
@@ -35,8 +45,7 @@ class Carry:
         """For each of the model's inputs, its place among the fed and then the carried. None if one is optional."""
         self.positions = dict.fromkeys(intake.names.index(name) for name in pairs if name in intake.names).keys()
         """Of the carried inputs among the model's, in order."""
-        self.checked: dict[Hashable, int] = {}
-        """The bytes of each set of fed shapes that has passed `check`."""
+        self.kinds: dict[Hashable, Kind] = {}
         results = tuple(name for name in traits.output_names if name not in self.outputs)
         self.wants = {"host": Want(results, results, ()), "device": Want(results, (), results)}
         flow = Flow()
@@ -94,14 +103,15 @@ class Carry:
         pairs = enumerate(zip(self.outputs, self.updates(values), strict=True))
         return {index: name for index, (name, update) in pairs if name is not None and update != "keep"}
 
-    def check(self, key: Hashable, values: Sequence[Any]) -> int:
-        """The bytes of the fed values. Without a key for their shapes, converting them has checked them."""
+    def kind(self, key: Hashable, values: Sequence[Any]) -> Kind:
+        """Without a key for the values' shapes they are not all arrays, and converting them has checked them."""
+        shapes, intake = [getattr(value, "shape", ()) for value in values], self.intake
         if key is None:
-            return sum(getattr(value, "nbytes", 0) for value in values)
-        if len(self.checked) >= _MOST_SHAPES:
-            self.checked = {}
-        self.checked[key] = nbytes = self.intake.check(self.intake.required, [value.shape for value in values])
-        return nbytes
+            return Kind(self, None, shapes, sum(getattr(value, "nbytes", 0) for value in values))
+        if len(self.kinds) >= _MOST_SHAPES:
+            self.kinds = {}
+        self.kinds[key] = kind = Kind(self, key, shapes, intake.check(intake.required, shapes))
+        return kind
 
     def check_indices(self, values: Sequence[Any]) -> None:
         """A GPU reads zeros past the end of a table, and they would stay in the state."""

@@ -4,7 +4,7 @@ A step never writes over what the state holds. It appends into spare capacity, o
 fills a new block. So the state changes only when it is given its next form, after the step has succeeded.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -178,14 +178,20 @@ def between(table: Table, target: int, source: int) -> Table:
     return placed
 
 
-def joined(tables: Sequence[Table], column: int, blocks: Sequence[int], starts: Array) -> Table:
-    """One table, with addresses, from those of several states.
+def joined(
+    tables: Mapping[Form, Table], forms: Sequence[Form], column: int, blocks: Sequence[int], starts: Array
+) -> Table:
+    """One table, with addresses, for states of these forms.
 
     `column` is the end of each copy that lies in the state's block. The other is measured from `starts`, which has an
     address for each state and value.
     """
-    table = np.concatenate(tables)
-    state = np.repeat(np.arange(len(tables)), [*map(len, tables)])
+    if len(tables) == 1:
+        table, counts = np.tile(tables[forms[0]], (len(forms), 1)), [len(tables[forms[0]])]
+    else:
+        each = [*map(tables.__getitem__, forms)]
+        table, counts = np.concatenate(each), [*map(len, each)]
+    state = np.repeat(np.arange(len(forms)), counts)
     table[:, column] += np.array(blocks)[state]
     table[:, TARGET + SOURCE - column] += starts[state, table[:, _VALUE]]
     return table

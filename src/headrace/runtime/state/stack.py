@@ -6,13 +6,17 @@ mask hides, because the mask is padded with zeros too.
 
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import repeat
-from typing import NamedTuple
+from operator import itemgetter
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from headrace.runtime.pending import Results
+from headrace.runtime.state.carry import Kind
 from headrace.runtime.state.forms import Change, Places, with_size
 from headrace.shapes.specs import Array, Shape
+
+T = TypeVar("T")
 
 
 class Length(NamedTuple):
@@ -48,16 +52,18 @@ class Rules(NamedTuple):
 class Stack:
     """Where each step's rows lie. They are filled up to `count` steps by repeating the last."""
 
-    def __init__(self, rules: Rules, fed: Sequence[Sequence[Array]], carried: Sequence[Shape], count: int) -> None:
-        """`fed` has each step's values, and `carried` the shapes of the first state."""
+    def __init__(
+        self, rules: Rules, kinds: Sequence[Kind], fed: Sequence[Sequence[bytes]], carried: Sequence[Shape], count: int
+    ) -> None:
+        """`kinds` and `fed` have each step's shapes and bytes, and `carried` the shapes of the first state."""
         self._rules, self.steps, self.count, self._first = rules, len(fed), count, len(fed[0])
-        columns = [*zip(*fed, *[fed[-1]] * (count - len(fed)), strict=True)]
-        shapes = [*(value.shape for value in fed[0]), *carried]
+        kinds, fed = self.filled(kinds), self.filled(fed)
+        shapes = [*kinds[0].shapes, *carried]
         self._rows = rows = next(s[axis] for s, axis in zip(shapes, rules.axes, strict=True) if axis is not None)
         self._pads: dict[int, tuple[int, Array]] = {}
         """For each input whose length differs: the axis, and the zeros before each step's values."""
         for axes, mask in rules.lengths:
-            sizes = np.array([value.shape[axes[mask]] for value in columns[mask]])
+            sizes = np.array([kind.shapes[mask][axes[mask]] for kind in kinds])
             if (pads := sizes.max() - sizes).any():
                 self._pads |= {index: (axis, pads) for index, axis in axes.items()}
         for index, (axis, pads) in self._pads.items():
@@ -67,7 +73,17 @@ class Stack:
         ]
         self.shapes = tuple(self._shapes[self._first :])
         """Of the carried inputs."""
-        self.fed = [self._stacked(index, column) for index, column in enumerate(columns)]
+        self.fed = [self._from_bytes(index, kinds, [*map(itemgetter(index), fed)]) for index in range(self._first)]
+
+    def filled(self, each: Sequence[T]) -> list[T]:
+        return [*each, *[each[-1]] * (self.count - self.steps)]
+
+    def _from_bytes(self, index: int, kinds: Sequence[Kind], parts: list[bytes]) -> Array:
+        axis, dtype = self._rules.axes[index], kinds[0].carry.intake.dtypes[index]
+        if axis is None or (axis == 0 and index not in self._pads):
+            return np.ndarray(self._shapes[index], dtype, parts[0] if axis is None else b"".join(parts))
+        pairs = zip(kinds, parts, strict=True)
+        return self._stacked(index, [np.ndarray(kind.shapes[index], dtype, part) for kind, part in pairs])
 
     @property
     def is_ragged(self) -> bool:
@@ -79,10 +95,8 @@ class Stack:
         return not all(mask.any(axis).all() for mask, axis in masks)
 
     def _stacked(self, index: int, arrays: Sequence[Array]) -> Array:
-        if (axis := self._rules.axes[index]) is None:
-            return arrays[0]
         if index not in self._pads:
-            return np.concatenate(arrays, axis)
+            return np.concatenate(arrays, self._rules.axes[index])
         whole = np.zeros(self._shapes[index], arrays[0].dtype)
         for step, array in enumerate(arrays):
             whole[self._part(index, step, whole.ndim)] = array
@@ -97,7 +111,7 @@ class Stack:
         return tuple(part)
 
     def carried(self, states: Sequence[Sequence[Array]]) -> list[Array]:
-        columns = zip(*states, *[states[-1]] * (self.count - self.steps), strict=True)
+        columns = zip(*self.filled(states), strict=True)
         return [self._stacked(index, column) for index, column in enumerate(columns, self._first)]
 
     def own(self, value: int, step: int, whole: Array) -> Array:

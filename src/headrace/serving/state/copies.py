@@ -16,9 +16,10 @@ def follow(helds: Sequence[Held], batch: Batch) -> list[Memory]:
     """Order the batch after the earlier work on these states, and return their blocks, marked as used by it."""
     blocks: list[Memory] = [home.block for _, home in helds]
     stream = batch.stream
-    for on, event in {use for block in blocks for use in block.uses.items()}:
-        if on is not None and on is not stream and not (event and event.done()):
-            batch.wait(event or on.record())
+    if not all(event and event.finished for event in {event for block in blocks for event in block.uses.values()}):
+        for on, event in {use for block in blocks for use in block.uses.items()}:
+            if on is not None and on is not stream and not (event and event.done()):
+                batch.wait(event or on.record())
     for block in blocks:
         block.uses[stream] = None
     return blocks
@@ -30,10 +31,10 @@ def loading(
     if stack is None:
         form, home = helds[0]
         return between(form.loads(targets, since), address, home.block.address)
-    forms, homes = zip(*helds, *[helds[-1]] * (stack.count - len(helds)), strict=True)
+    helds = stack.filled(helds)
+    forms, blocks = [form for form, _ in helds], [home.block.address for _, home in helds]
     tables = {form: form.loads(targets) for form in set(forms)}
-    blocks = [home.block.address for home in homes]
-    return joined([*map(tables.__getitem__, forms)], SOURCE, blocks, stack.starts(targets, address))
+    return joined(tables, forms, SOURCE, blocks, stack.starts(targets, address))
 
 
 def storing(
@@ -50,19 +51,18 @@ def storing(
     `addresses` has that of the sources' block, or one for each value.
     """
     changes = stack.changes(changes) if stack else changes
-    moves = {form: form.move(changes, sources, anew) for form in {form for form, _ in helds}}
-    after, stores, kept, moved = [], [], [], []
-    for form, home in helds:
-        form, is_in_place, stored, from_old = moves[form]
-        if not is_in_place:
-            old, home = home, new_home(form.size, home)
-            kept.append(between(from_old, home.block.address, old.block.address))
-            moved.append((form, home))
-        after.append((form, home))
-        stores.append(stored)
+    forms = [form for form, _ in helds]
+    moves = {form: form.move(changes, sources, anew) for form in set(forms)}
+    after, kept, moved = [(moves[form].form, home) for form, home in helds], [], []
+    for index, (form, old) in enumerate(() if all(move.is_in_place for move in moves.values()) else helds):
+        if not (move := moves[form]).is_in_place:
+            after[index] = move.form, (home := new_home(move.form.size, old))
+            kept.append(between(move.kept, home.block.address, old.block.address))
+            moved.append(after[index])
+    blocks = [home.block.address for _, home in after]
     if stack is None and isinstance(addresses, int):
-        table = between(stores[0], after[0][1].block.address, addresses)
+        table = between(moves[forms[0]].stores, blocks[0], addresses)
     else:
         starts = stack.starts(sources, addresses) if stack else np.atleast_2d(addresses)
-        table = joined(stores, TARGET, [home.block.address for _, home in after], starts)
+        table = joined({form: move.stores for form, move in moves.items()}, forms, TARGET, blocks, starts)
     return after, np.concatenate([table, *kept]) if kept else table, moved

@@ -1,8 +1,9 @@
 """Which of the steps that are ready share a launch."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 
 from headrace.runtime.state.carry import Carry
 from headrace.runtime.state.stack import Rules, Stack
@@ -17,6 +18,15 @@ _MOST_BYTES = 512 << 20
 Launch = tuple[Sequence[Step], Stack | None]
 
 
+def _split(steps: Sequence[Step], keys: Sequence[Hashable]) -> Iterable[Sequence[Step]]:
+    if keys.count(keys[0]) == len(keys):
+        return [steps]
+    parts = defaultdict[Hashable, list[Step]](list)
+    for key, step in zip(keys, steps, strict=True):
+        parts[key].append(step)
+    return parts.values()
+
+
 class Grouping:
     """The permits of one router's carries, and the limits on a launch."""
 
@@ -28,28 +38,23 @@ class Grouping:
         self._permits[carry] = StepPermit(self._router, carry)
 
     def launches(self, steps: Sequence[Step]) -> Iterator[Launch]:
-        permits, alike = self._permits, defaultdict[Hashable, list[Step]](list)
-        shared = {carry: permit.shared for carry, permit in list(permits.items())}
-        for step in steps:
-            if step.key is None or step.extra or permits[carry := step.state._carry].refusal:
-                yield [step], None
-            else:
-                key: tuple[Hashable, ...] = (step.held[0], step.key, step.want)
-                for index in shared[carry]:
-                    key += (step.values[index].tobytes(),)
-                alike[key].append(step)
-        # A thousand steps are usually of two or three kinds, so only one of each is looked at more closely.
+        """A thousand steps are usually of two or three sorts, so only one of each is looked at closely."""
         groups: dict[Hashable, tuple[Rules, list[Step]]] = {}
-        for (_, _, want, *values), same in alike.items():  # type: ignore[misc]
-            first, permit = same[0], permits[carry := same[0].state._carry]
-            shapes, rules = first.held[0].shapes, None
-            if not first.want.device and set(first.want.names).isdisjoint(carry.outputs):
-                rules = permit.rules(first.values, shapes, partial(self._store.read, first.held))
-            relative = rules and rules.key([*(value.shape for value in first.values), *shapes])
-            if rules is None or relative is None or permit.shared != shared[carry]:
-                yield from (([step], None) for step in same)
-            else:
-                groups.setdefault((carry, relative, want, *values), (rules, []))[1].extend(same)  # type: ignore[has-type]
+        for alike in _split(steps, [(step.held[0], step.kind, id(step.want), not step.extra) for step in steps]):
+            kind, want, shapes = alike[0].kind, alike[0].want, alike[0].held[0].shapes
+            permit, is_plain = self._permits[kind.carry], kind.key is not None and not alike[0].extra
+            if permit.refusal or not is_plain or want.device or not set(want.names).isdisjoint(kind.carry.outputs):
+                yield from (([step], None) for step in alike)
+                continue
+            shared = permit.shared
+            pick = itemgetter(*shared) if shared else len
+            for same in _split(alike, [pick(step.fed) for step in alike]):
+                rules = permit.rules(same[0].values, shapes, partial(self._store.read, same[0].held))
+                relative = rules and rules.key([*kind.shapes, *shapes])
+                if rules is None or relative is None or permit.shared != shared:
+                    yield from (([step], None) for step in same)
+                else:
+                    groups.setdefault((kind.carry, relative, want, pick(same[0].fed)), (rules, []))[1].extend(same)
         for rules, group in groups.values():
             yield from self._stacks(rules, group)
 
@@ -59,13 +64,14 @@ class Grouping:
             steps.sort(key=lambda step: -step.held[0].nbytes)
         while steps:
             first, form = steps[0], steps[0].held[0]
-            rows = form.shapes[0][rules.axes[len(first.values)] or 0]
-            room = min(_MOST_BYTES, self._router.budget.largest_request) // (form.nbytes + first.nbytes)
+            rows = form.shapes[0][rules.axes[len(first.fed)] or 0]
+            room = min(_MOST_BYTES, self._router.budget.largest_request) // (form.nbytes + first.kind.nbytes)
             most = max(1, min(self._most_rows // rows, 1 << room.bit_length() >> 1))
             part, steps = steps[:most], steps[most:]
             # Each size has a graph, so there are few. Without graphs, the rows that fill one up would only cost.
             count = min(most, ladder(len(part), 1)) if self._router.table.by_shape else len(part)
-            stack = Stack(rules, [step.values for step in part], form.shapes, count) if len(part) > 1 else None
+            kinds, fed = [step.kind for step in part], [step.fed for step in part]
+            stack = Stack(rules, kinds, fed, form.shapes, count) if len(part) > 1 else None
             if stack is None or stack.hides_a_whole_row():
                 yield from (([step], None) for step in part)
             else:

@@ -1,6 +1,8 @@
-"""One request on a state, and its future."""
+"""One request on a state. A thousand streams make a hundred thousand a second, so each is one small object."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import os
+import threading
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures._base import FINISHED, PENDING, RUNNING
 from time import perf_counter
@@ -9,68 +11,83 @@ from typing import Any
 
 from headrace.runtime.pending import Results
 from headrace.runtime.request import Want
+from headrace.runtime.state.carry import Kind
 from headrace.serving.futures import Future, LazyCondition
 from headrace.serving.state.state import State
 from headrace.serving.state.store import Held
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
+_changing = threading.Lock()
+"""Stands in for the conditions of all the futures that have none."""
+os.register_at_fork(after_in_child=_changing._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class StepFuture(Future):
-    """It can be cancelled only until its step starts, so that a cancelled step never advances its state."""
+class _OnDemand:
+    """An attribute that a future needs only for waiting, cancelling or callbacks. The first use of one makes all."""
 
-    _state, _result, _exception = PENDING, None, None
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
 
-    def __init__(self, callbacks: ThreadPoolExecutor, hurry: Callable[[], None]) -> None:
-        """`hurry` says that someone is waiting, and so will submit no more steps for now."""
-        self._condition = LazyCondition()
-        self._waiters, self._done_callbacks = [], []
-        self._callback_threads, self._hurry = callbacks, hurry
+    def __get__(self, step: Any, owner: type) -> Any:
+        if step is None:
+            return self
+        with _changing:
+            if not step._is_watched:
+                step._waiters, step._done_callbacks = [], []
+                step._condition, step._is_watched = LazyCondition(), True
+        return getattr(step, self._name)
+
+
+class Step(Future):
+    """A checked feed, and the future of its results.
+
+    It can be cancelled only until it starts, so that a cancelled step never advances its state.
+    """
+
+    _state, _result, _exception, _is_watched = PENDING, None, None, False
+    _condition, _waiters, _done_callbacks = _OnDemand(), _OnDemand(), _OnDemand()  # type: ignore[assignment]
+    extra = NOTHING
+    """The inputs that it is given besides those that every step is fed."""
+    held: Held
+    """What it starts from, once its turn has come."""
+
+    def __init__(self, state: State, want: Want, kind: Kind, fed: Sequence[Any], callbacks: ThreadPoolExecutor) -> None:
+        """`fed` is a list of the fed inputs' values, or a tuple of their bytes."""
+        self.state, self.want, self.kind = state, want, kind
+        self.fed, self._callback_threads, self.started = fed, callbacks, perf_counter()
+
+    @property
+    def values(self) -> list[Any]:
+        return self.fed if isinstance(self.fed, list) else self.kind.arrays(self.fed)
 
     def result(self, timeout: float | None = None) -> Results:
         if self._state == FINISHED and self._exception is None:
             return self._result  # type: ignore[return-value]
-        if self._state == PENDING:
-            self._hurry()
+        if self._state == PENDING and (state := self.state) is not None:
+            state._stepper.hurry()
         return super().result(timeout)
 
 
-class Step:
-    """A checked feed. The values are those of the carry's fed inputs, and `extra` has any others by name."""
-
-    __slots__ = ("extra", "future", "held", "key", "nbytes", "started", "state", "values", "want")
-    future: StepFuture
-    held: Held
-    """What it starts from, once its turn has come."""
-
-    def __init__(
-        self, state: State, want: Want, key: Hashable, values: list[Any], extra: Mapping[str, Any], nbytes: int
-    ) -> None:
-        """`key` stands for the values' shapes. It is None unless they are all arrays."""
-        self.state, self.want, self.key, self.values, self.extra, self.nbytes = state, want, key, values, extra, nbytes
-        self.started = perf_counter()
-
-
-# The next two do as the methods of `concurrent.futures.Future` would, in a third of the time.
-
-
 def begin(steps: Sequence[Step]) -> list[Step]:
-    """Mark the futures as running, and return the steps that were cancelled."""
-    cancelled = []
-    for step in steps:
-        with (future := step.future)._condition:
-            if future._state == PENDING:
-                future._state = RUNNING
+    """Mark them as running, and return those that were cancelled."""
+    watched = []
+    with _changing:
+        for step in steps:
+            if step._is_watched:
+                watched.append(step)
             else:
-                cancelled.append(step)
-    return cancelled
+                step._state = RUNNING
+    return [step for step in watched if not step.set_running_or_notify_cancel()]
 
 
-def succeed(futures: Sequence[StepFuture], each: Sequence[Results]) -> None:
-    for future, results in zip(futures, each, strict=True):
-        with (condition := future._condition):
-            is_watched = future._waiters or future._done_callbacks or condition.real
-            if not is_watched:
-                future._result, future._state = results, FINISHED  # type: ignore[assignment]
-        if is_watched:
-            future.set_result(results)
+def succeed(steps: Sequence[Step], each: Sequence[Results]) -> None:
+    watched = []
+    with _changing:
+        for step, results in zip(steps, each, strict=True):
+            if step._is_watched:
+                watched.append((step, results))
+            else:
+                step._result = results  # type: ignore[assignment]
+                step._state = FINISHED
+    for step, results in watched:
+        step.set_result(results)

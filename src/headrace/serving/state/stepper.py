@@ -17,7 +17,7 @@ from weakref import WeakSet
 import numpy as np
 
 from headrace.device.foreign import is_foreign
-from headrace.device.staging import clone, inspect
+from headrace.device.staging import inspect
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.errors import ClosedError, HeadraceError, InputError
@@ -36,11 +36,12 @@ from headrace.serving.state.grouping import Grouping
 from headrace.serving.state.on_device import DeviceStore
 from headrace.serving.state.on_host import HostStore
 from headrace.serving.state.state import CLOSED, State
-from headrace.serving.state.step import NOTHING, Step, StepFuture, begin, succeed
+from headrace.serving.state.step import NOTHING, Step, begin, succeed
 from headrace.serving.state.store import Account, Fed, Held, Stepping, Store
 from headrace.shapes.specs import format_bytes
 
 T = TypeVar("T")
+_as_bytes = np.ndarray.tobytes
 _LINGER_SECONDS = 2e-4
 """An idle device waits for more steps until none has come for this long."""
 
@@ -87,18 +88,21 @@ class Stepper:
         if stream is not None and stream.device is not (device := self.router.device):
             raise InputError(f"stream= is a stream of {stream.device.name}, but the state is on {device.name}")
         if (seen := inspect(feed, intake.names, intake.dtypes)) is None:
-            if isinstance(feed, Mapping) and any(map(is_foreign, feed.values())):
+            if isinstance(feed, Mapping):
                 feed = {name: self._own(value, stream) for name, value in feed.items()}
             extra = intake.convert(feed, stream)[0]
             extra = {name: deepcopy(v) if copies and not isinstance(v, Tensor) else v for name, v in extra.items()}
             fed = {name: extra.pop(name) for name in intake.names}
-            seen, copies = inspect(fed, intake.names, intake.dtypes) or (None, list(fed.values())), False  # type: ignore[assignment]
+            seen = inspect(fed, intake.names, intake.dtypes) or (None, list(fed.values()))  # type: ignore[assignment]
         key, values = seen  # type: ignore[misc]
-        if (nbytes := carry.checked.get(key)) is None:
-            nbytes = carry.check(key, values)
+        kind = carry.kinds.get(key) or carry.kind(key, values)
         if carry.tables:
             carry.check_indices(values)
-        return Step(state, want, key, [*map(clone, values)] if copies else values, extra, nbytes)
+        given = (*map(_as_bytes, values),) if copies and key is not None else values
+        step = Step(state, want, kind, given, self._dispatcher.callbacks)
+        if extra:
+            step.extra = extra
+        return step
 
     def _own(self, value: Any, stream: Stream | None) -> Any:
         """A step may start after its caller has moved on, and another library's tensor would not remember it."""
@@ -142,7 +146,7 @@ class Stepper:
                 else:
                     state._waiting.append(gate)
             if not is_free:
-                self._hurry()
+                self.hurry()
                 gate.get()
             return work()
         finally:
@@ -154,9 +158,8 @@ class Stepper:
                 if self._ready:
                     self._alarms.put(None)
 
-    def submit(self, state: State, feed: Any, want: Want) -> StepFuture:
+    def submit(self, state: State, feed: Any, want: Want) -> Future:
         step, dispatcher = self.step(state, feed, want, None, True), self._dispatcher
-        step.future = future = StepFuture(dispatcher.callbacks, self._hurry)
         with self._lock:
             if self._closed:
                 raise ClosedError("the session is closed")
@@ -166,13 +169,13 @@ class Stepper:
             # Ctrl-C is raised only at calls, so it finds either all of this done or none.
             self._unfinished += 1
             dispatcher.count += 1
-            dispatcher.nbytes += step.nbytes
+            dispatcher.nbytes += step.kind.nbytes
             if state._turn is None:
                 state._turn = step
                 self._ready.append(step)
             else:
                 state._waiting.append(step)
-        return future
+        return step
 
     def submit_now(self, state: State, feed: Any, want: Want, stream: Stream | None) -> Future:
         """A step must be on the caller's stream before what the caller queues next, so it cannot wait in line."""
@@ -180,7 +183,8 @@ class Stepper:
         future.settle(outcome_of(partial(self.in_turn, state, partial(self._run, step, stream)), HeadraceError))
         return future
 
-    def _hurry(self) -> None:
+    def hurry(self) -> None:
+        """Someone is waiting, and so will submit no more steps for now."""
         self._is_hurried = True
         self._alarms.put(None)
 
@@ -226,17 +230,20 @@ class Stepper:
     def _launch_all(self, steps: list[Step], again: list[Step]) -> None:
         for step in again:
             self._launch([step], None)
-        left_out = set(cancelled := begin(steps))
+        cancelled = begin(steps)
         for step in cancelled:
             self._end([step], None)
         for step in steps:
-            try:
-                if step not in left_out:
-                    step.held = self._before(step, None)
-            except Exception as error:
-                left_out.add(step)
-                self._end([step], error)
-        steps = [step for step in steps if step not in left_out] if left_out else steps
+            if (state := step.state) is None:
+                continue
+            if state._is_new or step.extra or (held := state._held) is None:
+                try:
+                    held = self._before(step, None)
+                except Exception as error:
+                    self._end([step], error)
+                    continue
+            step.held = held
+        steps = [step for step in steps if step.state is not None]
         launches: list[tuple[Sequence[Step], Stack | None]] = []
         if self.grouping and len(steps) > 1:
             try:
@@ -252,7 +259,7 @@ class Stepper:
         carry = state._carry
         if state._is_new or state._held is None:
             state._require_open()
-            shapes = carry.first_shapes([np.shape(value) for value in step.values])
+            shapes = carry.first_shapes(step.kind.shapes)
             if state._held is None or state._held[0].shapes != shapes:
                 state._held = None
                 state._held = self.store.zeros(carry, shapes)
@@ -264,7 +271,7 @@ class Stepper:
         first, carry = steps[0], steps[0].state._carry
         if stack is None:
             optional = first.extra and {name: value for name, value in first.extra.items() if name not in carry.names}
-            fed = Fed(first.key, first.values, optional)
+            fed = Fed(first.kind.key, first.values, optional)
         else:
             fed = Fed(tuple([value.shape for value in stack.fed]), stack.fed, NOTHING)
         return self.store.start(carry, [step.held for step in steps], stack, fed, first.want, stream, blocks)
@@ -287,19 +294,21 @@ class Stepper:
         self._end(steps, outcome)
 
     def _end(self, steps: Sequence[Step], outcome: list[Results] | BaseException | None) -> None:
-        """An outcome of None is for a cancelled step."""
-        count, futures = len(steps), [step.future for step in steps]
+        """An outcome of None is for a cancelled step. A future that is kept must not keep its state or its inputs."""
+        count = len(steps)
         with self._lock:
             self._flying.discard(steps[0])
             if count > 1 and isinstance(outcome, BaseException):
                 self._again += steps
                 return self._alarms.put(None)
             for step in steps:
+                if step.extra:
+                    del step.extra
                 if (state := step.state)._waiting:
                     self._pass_on(state)
                 else:
                     state._turn = None
-                step.state = step.held = None  # type: ignore[assignment]  # a dropped state's memory goes back now
+                step.state = step.held = step.fed = None  # type: ignore[assignment]
             self._unfinished -= count
             self.merged += count * (count > 1)
             self.launches += count > 1
@@ -307,13 +316,11 @@ class Stepper:
             if self._ready or self._closed:
                 self._alarms.put(None)
         del state
-        self._dispatcher.free(count, sum([step.nbytes for step in steps]))
-        if outcome is None:
-            futures[0].set_running_or_notify_cancel()
-        elif isinstance(outcome, BaseException):
-            futures[0].set_exception(outcome)
-        else:
-            succeed(futures, outcome)
+        self._dispatcher.free(count, sum([step.kind.nbytes for step in steps]))
+        if isinstance(outcome, BaseException):
+            steps[0].set_exception(outcome)
+        elif outcome is not None:
+            succeed(steps, outcome)
 
     def explain(self) -> Iterator[str]:
         where = "as arrays" if self.is_on_host else f"on {self.router.device.name}"
