@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from tests.models import counted
 from tests.models import open_session as open_ours
 from tests.specialise.oracle import (
     Bucket,
@@ -86,17 +87,21 @@ def test_causal_multi_head_attention(phase):
     sweep(CAUSAL, phase)
 
 
-@pytest.mark.parametrize("name", ["rotating", "causal"])
-def test_the_steps_of_states_replay(cpu, name):
+@pytest.mark.parametrize("graphs", [True, "auto"])
+@pytest.mark.parametrize(("name", "merged"), [("rotating", 3), ("causal", 2)])
+def test_the_steps_of_states_replay_and_merge(cpu, name, merged, graphs):
     def steps(seed):
         for total in range(seed, 99):
             x = np.random.default_rng([seed, total]).standard_normal((1, seed if total == seed else 1, 64), np.float32)
             yield {"x": x, "mask": np.ones((1, total), np.int64)}
 
     source = MODELS.get(name, CAUSAL).SerializeToString()
-    with open_ours(source, cpu, merge=True) as session:
+    with open_ours(source, cpu, merge=True, graphs=graphs) as session:
         sequences = [Checked(session, source, steps(seed), 1) for seed in (2, 2, 5)]
         for _ in range(10):
             together(sequences)
             session.warmup()
-        assert session.stats()["replays"] >= 5 and session.stats()["merged"], session.explain()
+        assert graphs == "auto" or session.stats()["replays"] >= 5, session.explain()
+        assert counted(session, lambda: together(sequences))["merged"] == merged, session.explain()
+        for sequence in sequences:
+            sequence.check_state()

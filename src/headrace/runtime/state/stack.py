@@ -1,7 +1,7 @@
 """The steps of several states as the rows of one request.
 
-States of different lengths end at the same position. The shorter ones start after zeros, which the model's own
-mask hides, because the mask is padded with zeros too.
+States of different lengths are padded with zeros, which the model's own mask hides, because that is padded with zeros
+too.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from headrace.errors import EngineError
 from headrace.runtime.pending import Results
 from headrace.runtime.state.carry import Kind
 from headrace.runtime.state.forms import Change, Places, with_size
@@ -27,6 +28,9 @@ class Length(NamedTuple):
 
     axes: Mapping[int, int]
     mask: int
+    at_end: bool
+    """Where the zeros go. A model that appends needs all states to end together, and so has them at the start. One
+    that finds each row's end from the mask, and returns a cache as long as that mask, has them at the end."""
 
 
 class Rules(NamedTuple):
@@ -43,7 +47,7 @@ class Rules(NamedTuple):
         if len(rows) > 1 or any(0 in shape for shape in shapes):  # broadcasting would tie rows to others
             return None
         relative = list(shapes)
-        for axes, mask in self.lengths:
+        for axes, mask, _ in self.lengths:
             for index, axis in axes.items():
                 relative[index] = with_size(shapes[index], axis, shapes[index][axis] - shapes[mask][axes[mask]])
         return tuple(relative)
@@ -61,11 +65,14 @@ class Stack:
         shapes = [*kinds[0].shapes, *carried]
         self._rows = rows = next(s[axis] for s, axis in zip(shapes, rules.axes, strict=True) if axis is not None)
         self._pads: dict[int, tuple[int, Array]] = {}
-        """For each input whose length differs: the axis, and the zeros before each step's values."""
-        for axes, mask in rules.lengths:
+        """For each input whose length differs: the axis, and the zeros that each step has on it."""
+        self._masks: dict[int, int] = {}
+        """For those among them that have the zeros at the end, the length of the mask."""
+        for axes, mask, at_end in rules.lengths:
             sizes = np.array([kind.shapes[mask][axes[mask]] for kind in kinds])
             if (pads := sizes.max() - sizes).any():
                 self._pads |= {index: (axis, pads) for index, axis in axes.items()}
+                self._masks |= dict.fromkeys(axes if at_end else (), int(sizes.max()))
         for index, (axis, pads) in self._pads.items():
             shapes[index] = with_size(shapes[index], axis, shapes[index][axis] + int(pads[0]))
         self._shapes = [
@@ -91,7 +98,7 @@ class Stack:
 
     def hides_a_whole_row(self) -> bool:
         """Attention spreads such a row evenly over all positions, so that the zeros would change its result."""
-        masks = [(self.fed[mask], axes[mask]) for axes, mask in self._rules.lengths if mask in self._pads]
+        masks = [(self.fed[mask], axes[mask]) for axes, mask, _ in self._rules.lengths if mask in self._pads]
         return not all(mask.any(axis).all() for mask, axis in masks)
 
     def _stacked(self, index: int, arrays: Sequence[Array]) -> Array:
@@ -107,7 +114,7 @@ class Stack:
         part[self._rules.axes[index] or 0] = slice(step * self._rows, (step + 1) * self._rows)
         if index in self._pads:
             axis, pads = self._pads[index]
-            part[axis] = slice(pads[step], None)
+            part[axis] = slice(-pads[step] or None) if index in self._masks else slice(pads[step], None)
         return tuple(part)
 
     def carried(self, states: Sequence[Sequence[Array]]) -> list[Array]:
@@ -116,6 +123,7 @@ class Stack:
 
     def own(self, value: int, step: int, whole: Array) -> Array:
         """One step's part of a carried output."""
+        self._check(self._first + value, whole.shape)
         return whole[self._part(self._first + value, step, whole.ndim)].copy()
 
     def starts(self, places: Places, addresses: Array | int) -> Array:
@@ -124,16 +132,25 @@ class Stack:
         starts: Array = rows * np.array(places.strides(self._rules.axes[self._first :])) + addresses
         if self._pads:
             none = None, np.zeros(self.count, np.int64)
-            axes, pads = zip(*[self._pads.get(i, none) for i in range(self._first, len(self._shapes))], strict=True)
+            carried = range(self._first, len(self._shapes))
+            axes, pads = zip(*[none if i in self._masks else self._pads.get(i, none) for i in carried], strict=True)
             starts += np.array(pads).T * np.array(places.strides(axes))
         return starts
 
-    def changes(self, changes: Sequence[Change]) -> tuple[Change, ...]:
-        """Each step's, from those of the whole."""
-        return tuple(
-            with_size(change, axis or 0, self._rows) if isinstance(change, tuple) else change
-            for change, axis in zip(changes, self._rules.axes[self._first :], strict=True)
-        )
+    def changes(self, changes: Sequence[Change], step: int) -> tuple[Change, ...]:
+        """One step's, from those of the whole."""
+        own = list(changes)
+        for value, change in enumerate(changes):
+            if isinstance(change, tuple):
+                self._check(index := self._first + value, change)
+                parts = self._part(index, step, len(change))
+                own[value] = tuple(len(range(size)[part]) for size, part in zip(change, parts, strict=True))
+        return tuple(own)
+
+    def _check(self, index: int, shape: Shape) -> None:
+        """The error makes each step run again alone."""
+        if index in self._masks and shape[self._pads[index][0]] != self._masks[index]:
+            raise EngineError("the model's cache is no longer as long as its mask")
 
     def cut(self, results: Results) -> list[Results]:
         """Each step's rows. They share one block of memory if they lie in it whole."""

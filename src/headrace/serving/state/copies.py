@@ -50,9 +50,11 @@ def storing(
 
     `addresses` has that of the sources' block, or one for each value.
     """
-    changes = stack.changes(changes) if stack else changes
     forms = [form for form, _ in helds]
-    moves = {form: form.move(changes, sources, anew) for form in set(forms)}
+    steps = dict(zip(forms, range(len(forms)), strict=True))
+    moves = {
+        form: form.move(stack.changes(changes, at) if stack else changes, sources, anew) for form, at in steps.items()
+    }
     after, kept, moved = [(moves[form].form, home) for form, home in helds], [], []
     for index, (form, old) in enumerate(() if all(move.is_in_place for move in moves.values()) else helds):
         if not (move := moves[form]).is_in_place:

@@ -1,15 +1,13 @@
 """Whether the steps of different states may share a launch, and whether their lengths may differ.
 
 The graph must show independent rows, and an experiment must agree, as for any request. A length may differ only if a
-second experiment shows that the model's own mask hides whatever lies before a state's first position.
+second experiment shows that the model's own mask hides whatever pads a shorter state.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from headrace.buckets.builder import Steps
 from headrace.buckets.evidence import Experiment
@@ -17,11 +15,10 @@ from headrace.buckets.padding import Padding, has_values
 from headrace.errors import EngineError, HeadraceError
 from headrace.runtime.pending import Results
 from headrace.runtime.state.carry import Carry
-from headrace.runtime.state.forms import with_size
-from headrace.runtime.state.stack import Length, Rules
+from headrace.runtime.state.stack import Rules
 from headrace.serving.router import Router
+from headrace.serving.state.lengths import Lengths
 from headrace.shapes.axes import Axis
-from headrace.shapes.compare import agree, is_exact
 from headrace.shapes.specs import Array, Shape, format_names
 
 _MOST_VERDICTS = 16
@@ -98,7 +95,7 @@ class StepPermit:
             return None
         batch = [dict(rows.inputs).get(name) for name in self._names]
         self.shared = sorted({*self.shared, *(index for index, axis in enumerate(batch) if axis is None)})
-        lengths = [length for length in self._lengths(sample, batch) if self._is_hidden(length, sample, exact)]
+        lengths = Lengths(carry, sample, batch, self._run).hidden(exact)
         masks = format_names([self._names[length.mask] for length in lengths])
         growing = [i for i, update in enumerate(carry.updates(sample), len(carry.intake.names)) if type(update) is int]
         self.reasons.append(
@@ -116,61 +113,6 @@ class StepPermit:
         return all(name in inputs for name in carry.names) and all(
             outputs.get(output) == inputs[carry.names[index]] for index, output in written
         )
-
-    def _lengths(self, sample: list[Array], batch: Sequence[int | None]) -> Iterator[Length]:
-        """The likely ones: that of a growing cache, and that of a kept one, each with the inputs that are as long."""
-        carry, first = self._carry, len(self._carry.intake.names)
-        specs, updates = [*carry.intake.required, *carry.specs], dict(enumerate(carry.updates(sample), first))
-        free = {
-            index: [axis for axis, dim in enumerate(spec.dims or ()) if not isinstance(dim, int) and axis != rows]
-            for index, (spec, rows) in enumerate(zip(specs, batch, strict=True))
-            if rows is not None
-        }
-        growing = {index: update for index, update in updates.items() if isinstance(update, int)}
-        kept = {index: free[index][0] for index, update in updates.items() if update == "keep" and free[index]}
-        taken: set[int] = set()
-        for axes in (kept, growing):
-            sizes = {sample[index].shape[axis] for index, axis in axes.items()}
-            for mask in range(first) if len(sizes) == 1 else ():
-                array = sample[mask]
-                if len(free.get(mask, ())) != 1 or mask in taken or not np.isin(array, (0, 1)).all():
-                    continue
-                size = array.shape[free[mask][0]]
-                if axes is growing and size > min(sizes):
-                    yield Length({**axes, mask: free[mask][0]}, mask)
-                elif axes is kept and size in sizes:
-                    alike = {
-                        i: at[0]
-                        for i, at in free.items()
-                        if i < first and len(at) == 1 and specs[i].dims[at[0]] == specs[mask].dims[free[mask][0]]  # type: ignore[index]
-                    }
-                    taken.update(alike)
-                    yield Length(axes | alike, mask)
-
-    def _is_hidden(self, length: Length, sample: list[Array], exact: Results) -> bool:
-        """Zeros and noise before the start must change nothing, and the same noise must show once it is unmasked."""
-        if any(map(is_exact, exact.values())):  # a label stays the same under an error that changes the next one
-            return False
-        try:
-            trials = [self._padded_agrees(length, sample, exact, *trial) for trial in ((1, 0, 0), (7, 3, 0), (7, 3, 1))]
-        except EngineError:
-            return False
-        return trials == [True, True, False]
-
-    def _padded_agrees(
-        self, length: Length, sample: list[Array], exact: Results, pad: int, noise: float, mask: int
-    ) -> bool:
-        padded, random, first = list(sample), np.random.default_rng(0), len(self._carry.intake.names)
-        for index, axis in length.axes.items():
-            shape = with_size(sample[index].shape, axis, pad)
-            start = np.full(shape, mask) if index == length.mask else noise * random.standard_normal(shape)
-            start = start * (index == length.mask or not is_exact(sample[index]))
-            padded[index] = np.concatenate([start.astype(sample[index].dtype), sample[index]], axis)
-        results = self._run(padded)
-        for index, name in self._carry.written(sample).items():
-            if (axis_of := length.axes.get(first + index)) is not None:
-                results[name] = results[name][(*[slice(None)] * axis_of, slice(pad, None))]
-        return all(agree(results[name], array) for name, array in exact.items())
 
     def _run(self, sample: Sequence[Any]) -> Results:
         """The outputs that a step uses."""

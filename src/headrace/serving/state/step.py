@@ -45,7 +45,7 @@ class Step(Future):
     """
 
     _state, _result, _exception, _is_watched = PENDING, None, None, False
-    _condition, _waiters, _done_callbacks = _OnDemand(), _OnDemand(), _OnDemand()  # type: ignore[assignment]
+    _condition, _waiters, _done_callbacks = _OnDemand(), _OnDemand(), _OnDemand()
     extra = NOTHING
     """The inputs that it is given besides those that every step is fed."""
     held: Held
