@@ -47,8 +47,10 @@ class Studies:
 
     def note(self, shapes: tuple[Shape, ...], guards: Guards, values: list[Any]) -> None:
         """After a request of new shapes."""
-        if self.is_due(shapes, guards):
-            self._start(guards, partial(self._study_then_test, shapes, guards), values)
+        # The branch for an encoder-decoder's first step only ever gets an empty cache, which it ignores.
+        whole = tuple(tuple(max(1, size) for size in shape) for shape in shapes) if guards else shapes
+        if self.is_due(whole, guards):
+            self._start(guards, partial(self._study_then_test, whole, guards), values)
         elif (padding := self._table.padding(guards)) is not None and self._table.by_shape:
             for candidate in padding.to_test(shapes):
                 self._start(candidate, partial(self._test, padding, candidate), values)
