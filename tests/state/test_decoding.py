@@ -40,6 +40,14 @@ def test_a_cache_that_is_passed_back_replays_on_one_bucket(device, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+def test_first_steps_of_different_lengths_share_a_bucket(cpu, family):
+    with open_session(source := decoder(family), cpu) as session:
+        for prompt in (17, 18, 19, 20):
+            warm(Checked(session, source, greedy(family, prompt)), 2)
+        assert counted(session, Checked(session, source, greedy(family, 21)).run)["replays"], session.explain()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_states_of_several_rows_take_turns_on_a_lane(opened, family):
     session = opened(source := decoder(family), lanes=1)
     sequences = [Checked(session, source, greedy(family, prompt, 2), 2) for prompt in (4, 5)]

@@ -164,7 +164,7 @@ class Stepper:
             if self._closed:
                 raise ClosedError("the session is closed")
             if not self._ready:
-                self._since = monotonic()
+                self._since, self._is_hurried = monotonic(), False
                 self._alarms.put(None)
             # Ctrl-C is raised only at calls, so it finds either all of this done or none.
             self._unfinished += 1
