@@ -12,10 +12,11 @@ from time import perf_counter
 from typing import Any
 
 import headrace as hr
+from benchmarks import episodes, workloads
 from benchmarks.machine import Machine
 from benchmarks.race import exchanges
 from benchmarks.results import Result, Row
-from benchmarks.suites import latency, traffic
+from benchmarks.suites import latency, state, traffic
 
 ENOUGH_FUSED = 0.9
 LONGEST_SECONDS = 300
@@ -59,6 +60,13 @@ def _traffic(row: traffic.Traffic, most_ms: float, machine: Machine, result: Res
         traffic.measure(row, machine, result, cache_dir=warm[1])
 
 
+def _with_state(machine: Machine, result: Result) -> None:
+    episode = episodes.generation(passes_cache=False)
+    model = workloads.distilgpt2()
+    with warm_cache(model, lambda session: exchanges(state.stepping(session), episode, 10**6), machine, result) as warm:
+        state.one_decoder(0.55, machine, result, cache_dir=warm[1])
+
+
 def _latency(load: Any, size: tuple[int, ...], of_floor: float, machine: Machine, result: Result) -> None:
     workload = load()
     feeds = workload.feeds(2, *size)
@@ -84,6 +92,7 @@ MOST_MS = {
     "ocr, six lines": 4,
     "text detector": 6,
     "silero, 64 streams": 0.25,
+    "distilgpt2, cache passed back": 1.3,
 }
 OF_FLOOR = {"encoder, 1 x 32": 0.8, "encoder, 16 x 32": 0.85, "resnet, B 1": 0.65, "resnet, B 32": 0.75}
 """The floor is ONNX Runtime's. The other rows keep the targets that they have on its kernels."""
@@ -91,4 +100,5 @@ _MEASURES = {name: partial(_traffic, traffic.TRAFFIC[name], most_ms) for name, m
     name: partial(_latency, load, size, OF_FLOOR.get(name, of_floor))
     for name, (load, size, _, of_floor) in latency.CASES.items()
 }
+_MEASURES["distilgpt2, with state="] = _with_state
 ROWS = [Row(name, partial(_needing_pytorch, measure), needs_gpu=True) for name, measure in _MEASURES.items()]

@@ -23,6 +23,7 @@ from benchmarks.workloads import Feed
 
 STREAMS, SEQUENCES = 1000, 16
 _CHECKED_STEPS = 6
+_PEER_SECONDS = 1
 
 
 def _feeds(seed: int) -> list[Feed]:
@@ -166,8 +167,12 @@ def many_streams(machine: Machine, result: Result) -> None:
         result.describe(session)
     result.add("Headrace", ours, "chunks/s", least=100_000)
     run, alone = ort_named(model, machine.device), {"state": np.zeros((2, 1, 128), np.float32)}
-    result.add("ORT, a call for each", _rate((len(run(f | alone)["output"]) for f in cycle(feeds[0])), 1), "chunks/s")
-    result.add("ORT, all in one batch", _rate(map(len, by_hand(run)), 1), "chunks/s")
+    result.add(
+        "ORT, a call for each",
+        _rate((len(run(f | alone)["output"]) for f in cycle(feeds[0])), _PEER_SECONDS),
+        "chunks/s",
+    )
+    result.add("ORT, all in one batch", _rate(map(len, by_hand(run)), _PEER_SECONDS), "chunks/s")
 
 
 def many_decoders(machine: Machine, result: Result) -> None:

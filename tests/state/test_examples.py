@@ -1,4 +1,4 @@
-"""The two examples give what plain ONNX Runtime does."""
+"""The two examples and a benchmark give what plain ONNX Runtime does."""
 
 import asyncio
 from importlib.util import find_spec
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
+from benchmarks.__main__ import main
 from examples.audio_streams import serve
 from examples.generate import generate
 from tests.models import floats, plain
@@ -37,3 +38,14 @@ def test_serving_audio_streams():
             results = engine({"input": padded[None, 512 * index :][:, :576], "state": state, "sr": np.array(16_000)})
             state = results["stateN"]
             assert chance == pytest.approx(results["output"].item(), abs=2e-3)
+
+
+def test_the_benchmark_of_many_streams_checks_its_results(monkeypatch):
+    if find_spec("silero_vad") is None:
+        pytest.skip("needs the silero-vad package")
+    monkeypatch.setattr("benchmarks.suites.state.STREAMS", 4)
+    monkeypatch.setattr("benchmarks.suites.state._PEER_SECONDS", 0.01)
+    arguments = ["state", "--only", "silero", "--seconds", "0.05", "--device", "cpu"]
+    assert main(arguments) == 0
+    monkeypatch.setattr(hr.State, "reset", lambda _: None)
+    assert main(arguments) == 1
