@@ -1,15 +1,19 @@
 """Choosing an engine for a model."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from headrace.backends.protocol import Backend
-from headrace.device.device import Device
-from headrace.device.pool import Pools
 from headrace.errors import DeviceError, InputError
+
+if TYPE_CHECKING:  # A compile's worker process starts sooner without them.
+    from headrace.backends.protocol import Backend
+    from headrace.device.device import Device
+    from headrace.device.pool import Pools
 
 _NAMES = ("auto", "onnxruntime", "migraphx", "torch")
 PROGRAM_SUFFIX = "mxr"

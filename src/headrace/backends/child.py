@@ -16,28 +16,37 @@ class Child:
     """Calls `main(argument)` of a module. `multiprocessing` would import the user's script again."""
 
     def __init__(
-        self, module: str, argument: object, folder: Path, descriptors: Sequence[int] = (), env: Mapping[str, str] = {}
+        self,
+        module: str,
+        argument: object,
+        folder: Path | None,
+        descriptors: Sequence[int] = (),
+        env: Mapping[str, str] = {},
     ) -> None:
         """Its temporary files go in `folder`, since it may be killed before it can remove them."""
         start = f"import sys; sys.path[:] = sys.argv[2:]; from {module} import main; main(sys.argv[1])"
-        self._log = folder / "stderr"
-        with self._log.open("wb") as log:
+        self._log = open(os.memfd_create("stderr"), "ab")  # noqa: SIM115
+        with open(self._log_path, "ab") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", start, str(argument), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=log,
                 pass_fds=descriptors,
-                env={**os.environ, **env, "TMPDIR": str(folder)},
+                env={**os.environ, **env, **({"TMPDIR": str(folder)} if folder else {})},
                 start_new_session=True,  # Ctrl-C is for the parent, and a compiler's processes end with the child
             )
         guard = ["/bin/sh", "-c", _GUARD, str(self.process.pid)]
         self._guard = subprocess.Popen(guard, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
 
+    @property
+    def _log_path(self) -> Path:
+        return Path(f"/proc/self/fd/{self._log.fileno()}")
+
     def last_words(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self.process.communicate(timeout=1)
-        code, lines = self.process.returncode or 0, self._log.read_text(errors="replace").strip().splitlines()
+        code, lines = self.process.returncode or 0, self._log_path.read_text(errors="replace").strip().splitlines()
         how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
         return f"it crashed ({how}){f': {lines[-1][:200]}' if lines else ''}"
 
@@ -48,3 +57,4 @@ class Child:
             self.process.communicate()
             self._guard.kill()
             self._guard.communicate()
+            self._log.close()

@@ -117,6 +117,22 @@ class Fuser(Protocol):
     def kernels(self, rewritten: Any) -> Kernels: ...
 
 
+class Compiler(Protocol):
+    """For an engine that takes minutes over a program, and whose programs can be wrong."""
+
+    obstacle: str | None
+    """Why nothing can be captured from now on. Any new program can set it."""
+
+    def prepare(self, rewritten: Any, feed: Mapping[str, Array]) -> Future[None]:
+        """Compile and check, on another thread, what an instance needs for this request."""
+
+    def recalls(self) -> bool:
+        """True once, after a wrong program has cast doubt on those that serve already."""
+
+    def stop(self) -> None:
+        """The session is closing, so no request may go on waiting for a compile."""
+
+
 @dataclass(frozen=True)
 class Rivals:
     """The kernels that a backend can run one model on."""
@@ -164,6 +180,7 @@ class Traits:
     rewriter: Rewriter | None = None
     opaque: Opaque | None = None
     rivals: Rivals | None = None
+    compiler: Compiler | None = None
     explain: Callable[[], str | None] = lambda: None
     """A sentence on the choice of kernels, if there is something to say."""
     flatten: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None

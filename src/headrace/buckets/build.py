@@ -4,11 +4,13 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from time import perf_counter
 
 import numpy as np
 
 from headrace.backends.protocol import Backend, Rewritten
 from headrace.buckets.bucket import Compiled, Key
+from headrace.buckets.builder import builder
 from headrace.buckets.capture import Capture, record_on_cache, time_graph
 from headrace.buckets.verify import Reference
 from headrace.device.pool import Pools
@@ -37,6 +39,7 @@ class Build:
         self._names = [spec.name for spec in backend.traits.inputs if spec.required]
         self._want = Want(names := backend.traits.output_names, names, ())
         self._nbytes = 0
+        self.compile_seconds = 0.0
         self.expected: Results = {}
         """The sample's results."""
         self.discard_saved: Callable[[], bool] = lambda: False
@@ -75,6 +78,11 @@ class Build:
         Raises CaptureError if there can be no graph, and RewriteError if the rewritten model is at fault.
         """
         rewritten, self._nbytes = compiled.rewritten, 0
+        if (compiler := self._backend.traits.compiler) is not None:
+            started, feed = perf_counter(), dict(zip(self._names, self.sample, strict=True))
+            yield from builder.until(prepared := compiler.prepare(rewritten, feed))
+            self.compile_seconds = perf_counter() - started
+            prepared.result()
         samples = [*(self._shorter(rewritten) if verifies and rewritten else ()), self.sample]
         references = [self._reference(sample, rewritten is not None) if verifies else None for sample in samples]
         yield None

@@ -6,8 +6,9 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headrace.device.stream import no_capture
 from headrace.runtime.ending import BackgroundThread
@@ -56,7 +57,9 @@ class Builder:
         self._changed = threading.Condition()
         self._jobs: deque[Job] = deque()
         self._captures: deque[Job] = deque()
+        self._parked: deque[Job] = deque()
         self._running: Job | None = None
+        self._parks_until: Future[Any] | None = None
         self._held = False
         self._thread: threading.Thread | None = None
 
@@ -82,12 +85,24 @@ class Builder:
             while self._changed.wait_for(lambda: self.offer or done()) and not done():
                 self.hold()
 
+    def until(self, future: Future[Any]) -> Iterator[None]:
+        """For the running job to yield from. Other jobs go on until the future is done."""
+        self._parks_until = future
+        yield None
+
+    def _resume(self, job: Job) -> None:
+        with self._changed:
+            if job in self._parked:  # or else its owner has closed
+                self._parked.remove(job)
+                self._jobs.append(job)
+                self._changed.notify_all()
+
     def forget(self, owner: object) -> None:
         """Drop the owner's jobs, after the step that is running if it is one of theirs."""
         with self._changed:
             dropped = []
             while True:
-                for jobs in (self._jobs, self._captures):
+                for jobs in (self._jobs, self._captures, self._parked):
                     for job in [job for job in list(jobs) if job.owner is owner]:
                         jobs.remove(job)
                         dropped.append(job)
@@ -133,7 +148,11 @@ class Builder:
         except Exception:
             logging.getLogger("headrace").exception("A background job failed.")
         with self._changed:
-            if queue is not None:
+            future, self._parks_until = self._parks_until, None
+            if future is not None:
+                self._parked.append(job)
+                future.add_done_callback(lambda _: self._resume(job))
+            elif queue is not None:
                 (queue.append if queue is self._captures else queue.appendleft)(job)
             self._running, self._held = None, self._held and not captures
             self._changed.notify_all()

@@ -93,10 +93,15 @@ class Scheduler:
         return self.closed or not (self.pending or self.challenges.urgent)
 
     def notice_obstacle(self) -> None:
-        """After an opaque model has run, which may have shown that its graphs cannot be trusted."""
+        """After a run or a build, which may have shown that the model's graphs cannot be trusted."""
         if self._table.limits.obstacle is None and (opaque := self._traits.opaque) and opaque.obstacle is not None:
             self._stop_capturing(opaque.obstacle)
             self.add_job(self._evict(lambda: self._eviction.evict(list(self._table.built))))
+        if (compiler := self._traits.compiler) is not None:
+            if self._table.limits.obstacle is None and compiler.obstacle is not None:
+                self._stop_capturing(compiler.obstacle)
+            if compiler.recalls():
+                self.add_job(self._evict(lambda: self._eviction.evict(list(self._table.built))))
 
     def _stop_capturing(self, obstacle: str) -> None:
         self._table.limits = self._table.limits._replace(obstacle=obstacle)
@@ -269,6 +274,7 @@ class Scheduler:
         steps = partial(build.program, compiled, lane, verifies=verifies)
         making = self.challenges.first_program(bucket, compiled, steps) if is_new and captures else steps()
         program = yield from _timed(making, seconds := [perf_counter() - started])
+        seconds[0] += build.compile_seconds
         try:
             was_evicted = not is_new and bucket.compiled is None
             if was_evicted or (captures and table.limits.obstacle is not None):  # either happened meanwhile

@@ -8,11 +8,9 @@ import numpy as np
 from headrace.backends.protocol import Backend, Call
 from headrace.errors import EngineError
 from headrace.runtime.pending import Results
-from headrace.shapes.compare import OTHER_KERNELS, agree, difference, is_exact
+from headrace.shapes.compare import OTHER_KERNELS, agree, is_near
 from headrace.shapes.specs import Array
 
-_MOST_NOISE = 3
-"""Times the difference between two of the engine's own answers."""
 _MOST_FLIPPED = 0.01
 
 
@@ -48,7 +46,7 @@ class Reference:
         with suppress(EngineError):
             other = self._run(self._second)
             return next(
-                (name for name in self._names if not _is_near(actual[name], self.results[name], other[name])), None
+                (name for name in self._names if not is_near(actual[name], self.results[name], other[name])), None
             )
         return name
 
@@ -57,13 +55,3 @@ def _is_mostly_near(actual: Array, expected: Array) -> bool:
     if actual.shape != expected.shape or np.isnan(actual).any():
         return False
     return bool((~np.isclose(actual, expected, 1e-2, 1e-2)).sum() <= _MOST_FLIPPED * expected.size)
-
-
-def _is_near(actual: Array, first: Array, second: Array) -> bool:
-    if agree(actual, first, OTHER_KERNELS) or agree(actual, second, OTHER_KERNELS):
-        return True
-    if not actual.shape == first.shape == second.shape:
-        return False
-    if is_exact(first):
-        return bool((actual != first).sum() <= _MOST_NOISE * (second != first).sum())
-    return difference(actual, first) <= _MOST_NOISE * difference(second, first) < np.inf

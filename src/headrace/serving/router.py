@@ -305,7 +305,13 @@ class Router:
     def explain(self, of_one: Callable[["Router"], str]) -> str:
         return of_one(self)
 
+    def stop_compiling(self) -> None:
+        """Before the wait for the requests in flight, which may be waiting for a compile."""
+        if self.traits.compiler is not None:
+            self.traits.compiler.stop()
+
     def close(self) -> None:
+        self.stop_compiling()
         self.scheduler.close()
         steps: list[Callable[[], None]] = [
             self.stopwatch.close,

@@ -131,7 +131,7 @@ class Session(Runner[Want]):
         with_states = _BATCHES_IN_FLIGHT * of_states.largest_batch if of_states else most
         self._states = States(routers, dispatcher, of_states, queue or with_states * count)
         ends = [part.close for part in (self._states, *launchers, dispatcher, *spreads, *routers)]  # type: ignore[attr-defined]
-        super().__init__(self.devices[0], dispatcher, *ends)
+        super().__init__(self.devices[0], dispatcher, *(router.stop_compiling for router in routers), *ends)
         if spreads:
             self._stream = spreads[0].adopt
         self._latencies = Latencies(spreads[0].start if spreads else starts[0])

@@ -17,6 +17,8 @@ OTHER_KERNELS = 100
 """The slack between two runs that may choose kernels that round differently."""
 _LEAST_SENTINEL, _GAP = 100, 30
 """A sentinel is at least this large, and this many times larger than the largest ordinary value."""
+_MOST_NOISE = 3
+"""Times the difference between two of the engine's own answers."""
 _LEAST_SLICE = 8
 """Fewer values than this say too little about the size of their kind."""
 
@@ -69,6 +71,17 @@ def agree(actual: Array, expected: Array, slack: float = 1) -> bool:
     if is_exact(expected):
         return np.array_equal(actual, expected)
     return difference(actual, expected) <= min(_TOLERANCE_BY_ITEMSIZE[expected.dtype.itemsize] * slack, _LOOSEST)
+
+
+def is_near(actual: Array, first: Array, second: Array) -> bool:
+    """Whether it is about as close to two right answers as they are to each other."""
+    if agree(actual, first, OTHER_KERNELS) or agree(actual, second, OTHER_KERNELS):
+        return True
+    if not actual.shape == first.shape == second.shape:
+        return False
+    if is_exact(first):
+        return bool((actual != first).sum() <= _MOST_NOISE * (second != first).sum())
+    return difference(actual, first) <= _MOST_NOISE * difference(second, first) < np.inf
 
 
 def blind_output(one: Mapping[str, Array], other: Mapping[str, Array]) -> str | None:

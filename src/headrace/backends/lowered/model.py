@@ -31,7 +31,10 @@ class LoweredModel:
             return view(tensor, where) if tensor is not None and tensor.device == device else None
 
         self._weights, self._stream = Weights(where, lend), device.stream()
-        self.any_shape = AnyShape(self._lower(optimised.model, ANY_SHAPE), reference, self._stream, self._target)
+        self._any_shape_on = lambda stream: AnyShape(
+            self._lower(optimised.model, ANY_SHAPE), reference, stream, self._target
+        )
+        self.any_shape = self._any_shape_on(self._stream)
 
     def _lower(self, model: ir.Model, style: Mapping[str, bool]) -> Lowered:
         with self._target.on(self._stream):
@@ -39,6 +42,10 @@ class LoweredModel:
 
     def shared(self) -> Instance:
         return LoweredInstance(self.any_shape, self._stream, self._target)
+
+    def shared_on(self, stream: Stream) -> Instance:
+        """Another that takes any shape, for an engine that has a stream already."""
+        return LoweredInstance(self._any_shape_on(stream), stream, self._target)
 
     def instance(self, model: ir.Model, stream: Stream) -> Instance:
         return LoweredInstance(self._lower(model, CAPTURED), stream, self._target)
@@ -56,5 +63,5 @@ class LoweredModel:
             give_back_memory()
 
     def close(self) -> None:
-        del self._weights, self.any_shape
+        del self._weights, self.any_shape, self._any_shape_on
         self.trim()
