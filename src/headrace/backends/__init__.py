@@ -39,9 +39,9 @@ def open_backend(
     if example is not None:
         raise InputError("example= is for PyTorch models; an ONNX model declares its own inputs, so leave it out")
     if name == "migraphx":
-        from headrace.backends.migraphx.backend import MigraphxBackend
-
-        return MigraphxBackend(model, device, pools, options)
+        with _needing("rocm"):
+            from headrace.backends.migraphx.backend import open_migraphx
+        return open_migraphx(model, device, pools, options)
     if device.driver.kind == "hip" and name == "onnxruntime":
         raise DeviceError(
             f"engine='onnxruntime' cannot run on {device.name}: its MIGraphX provider takes no stream of ours; "

@@ -43,11 +43,10 @@ def start(fake, device):
         sessions.append(hr.Session(source, device, **keywords))
         return sessions[-1]
 
-    live = fake.variable("live_programs")
-    if live.value:
+    if fake.live_programs:
         gc.collect()
-    before = live.value
+    before = fake.live_programs
     yield start
     for session in sessions:
         session.close()
-    assert live.value == before
+    assert fake.live_programs == before

@@ -4,12 +4,14 @@ import ctypes
 import hashlib
 import os
 import subprocess
+import tempfile
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
 _SOURCES = Path(__file__).with_name("fake")
 _BUILD = Path(__file__).parents[3] / "build"
+_STATE = tempfile.TemporaryDirectory(prefix="fake-migraphx-")
 LATEST = 2016000
 
 
@@ -35,30 +37,36 @@ def build(version):
 
 
 class Fake:
+    """The log and the switches start afresh, for this process and for its workers."""
+
     def __init__(self, version):
         self.prefix = build(version)
         self._library = ctypes.CDLL(str(self.prefix / "lib/libmigraphx_c.so.3"))
-        self._library.fake_take_log.restype = ctypes.c_char_p
-        self._library.fake_take_log()
-        self._log = []
+        os.environ["FAKE_MIGRAPHX_STATE"] = _STATE.name
+        self._log = Path(_STATE.name, "log")
+        self._log.touch()
+        self._start = self._log.stat().st_size
 
-    def variable(self, name):
-        return ctypes.c_int.in_dll(self._library, f"fake_{name}")
+    @property
+    def live_programs(self):
+        """In this process."""
+        return ctypes.c_int.in_dll(self._library, "fake_live_programs").value
 
     @contextmanager
-    def setting(self, name, value=1):
-        self.variable(name).value = value
+    def setting(self, name):
+        (switch := Path(_STATE.name, name)).touch()
         try:
             yield
         finally:
-            self.variable(name).value = 0
+            switch.unlink(missing_ok=True)
 
     def deeds(self, kind=None):
         """Each as a dict of numbers, with its `kind`."""
-        for line in self._library.fake_take_log().decode().splitlines():
+        found = []
+        for line in self._log.read_text()[self._start :].split("\n")[:-1]:
             first, *pairs = line.split()
-            self._log.append({"kind": first} | {key: int(value) for key, value in (p.split("=") for p in pairs)})
-        return [deed for deed in self._log if kind in (None, deed["kind"])]
+            found.append({"kind": first} | {key: int(value) for key, value in (p.split("=") for p in pairs)})
+        return [deed for deed in found if kind in (None, deed["kind"])]
 
     def counts(self, *kinds):
         counted = Counter(deed["kind"] for deed in self.deeds())

@@ -81,11 +81,10 @@ def test_a_compile_holds_up_neither_warm_shapes_nor_the_shared_instance(start, f
 
 
 def test_the_shared_instance_keeps_few_programs_and_compiles_none_twice(start, fake):
-    session, live = start(DENSE, buckets=None, graphs="warmup"), fake.variable("live_programs")
-    before = live.value
+    session, before = start(DENSE, buckets=None, graphs="warmup"), fake.live_programs
     for count in [*range(1, 7)] * 2:
         check(session, count)
-        assert live.value - before <= MOST_PROGRAMS
+        assert fake.live_programs - before <= MOST_PROGRAMS
     assert fake.counts("compile", "load") == [6, 6]
 
 

@@ -4,8 +4,12 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
-from headrace.backends.migraphx.model import Shapes
+import numpy as np
+
+from headrace.backends.migraphx.model import Shapes, shapes_of
 from headrace.backends.migraphx.program import Binding, Program
+from headrace.backends.protocol import Instance
+from headrace.device.device import copy
 from headrace.device.graph import DriverGraph, Graph
 from headrace.device.pool import Pool
 from headrace.device.stream import Stream, no_capture
@@ -32,7 +36,7 @@ class MigraphxInstance:
 
     def run(self, inputs: Mapping[str, Tensor | Array], outputs: Sequence[str]) -> list[Tensor]:
         stream, device, tensors = self.stream, self.stream.device, cast(Mapping[str, Tensor], inputs)
-        shapes = _shapes(tensors)
+        shapes = shapes_of(tensors)
         known = self._programs.get(shapes) or self._load(shapes)  # other shapes run meanwhile
         with self._lock:
             program = self._keep(shapes, known)
@@ -51,7 +55,7 @@ class MigraphxInstance:
         return program
 
     def bind(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Callable[[], None]:
-        shapes, stream = _shapes(inputs), self.stream
+        shapes, stream = shapes_of(inputs), self.stream
         program = self._keep(shapes, self._programs.get(shapes) or self._load(shapes))
         binding = Binding(program, inputs, [outputs[name] for name in program.names], stream, self._pool)
         return lambda: stream.device.driver.enqueue(binding.run, stream.handle)
@@ -72,5 +76,13 @@ class MigraphxInstance:
                 self._lock.release()
 
 
-def _shapes(inputs: Mapping[str, Tensor]) -> Shapes:
-    return tuple(sorted((name, tensor.shape) for name, tensor in inputs.items()))
+def upload(array: Array, pool: Pool, stream: Stream) -> Tensor:
+    tensor = Tensor(stream.device, pool.take(array.nbytes, stream), array.shape, array.dtype)
+    copy(tensor, array, stream=stream)
+    return tensor
+
+
+def run_from_host(instance: Instance, pool: Pool, feed: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+    stream = instance.stream
+    inputs = {name: upload(np.asarray(array), pool, stream) for name, array in feed.items()}
+    return [stream.device.download(tensor, stream) for tensor in instance.run(inputs, outputs)]

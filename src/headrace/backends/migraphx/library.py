@@ -11,17 +11,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
 from headrace.errors import DeviceError, EngineError
-from headrace.shapes.specs import DType
 
 Version = tuple[int, int, int]
 OLDEST: Version = (2, 10, 0)  # ROCm 6.2
 HAS_BF16: Version = (2, 13, 0)  # ROCm 7.0
 _HAS_FP4: Version = (2, 14, 0)  # ROCm 7.1, whose new type renumbered all the others
 _LISTS_OPERATORS: Version = (2, 15, 0)  # ROCm 7.2
+KEEPS_64_BITS: Version = (2, 16, 0)  # ROCm 7.13
 USES_OUR_STREAM: Version = (2, 16, 0)  # ROCm 7.13
 
 _FILE = "libmigraphx_c.so.3"
@@ -110,8 +107,7 @@ class Library:
         """Several releases of ROCm share one version."""
         self.name = "MIGraphX {}.{}.{}".format(*self.version)
         first = 2 if self.version >= _HAS_FP4 else 1
-        self.dtypes: dict[int, DType] = dict(enumerate(map(np.dtype, _TYPES.split()), first))
-        self.dtypes[first + _BF16_AFTER_BOOL] = np.dtype(ml_dtypes.bfloat16)
+        self.type_names = dict(enumerate(_TYPES.split(), first)) | {first + _BF16_AFTER_BOOL: "bfloat16"}
         self._functions: dict[str, Any] = {}
 
     def _function(self, name: str) -> Any:
@@ -144,6 +140,12 @@ class Library:
         values, count = _SIZES(), c_size_t()
         self.call(name, values, count, shape)
         return tuple(values[: count.value])
+
+    def parameters(self, shapes: Owned) -> dict[bytes, int]:
+        """The shape of each buffer that a program must be given. `shapes` owns them."""
+        names = (c_char_p * self.get("program_parameter_shapes_size", shapes))()
+        self.call("program_parameter_shapes_names", names, shapes)
+        return {name: self.get("program_parameter_shapes_get", shapes, name) for name in names}
 
     def operators(self) -> set[str] | None:
         """The ONNX operators that it parses, if it tells."""

@@ -45,20 +45,17 @@ class Program:
         """Without those that the program does not read."""
         self.outputs: dict[int, Parameter] = {}
         """Without those that are a constant or an input."""
-        names = (ctypes.c_char_p * library.get("program_parameter_shapes_size", self._shapes))()
-        library.call("program_parameter_shapes_names", names, self._shapes)
-        for name in names:
-            self._add_parameter(name, inputs)
+        for name, shape in library.parameters(self._shapes).items():
+            self._add_parameter(name, shape, inputs)
         self.in_place = {
             index
             for index, (result, place) in enumerate(zip(self.results, self.layout.places, strict=True))
-            if index in self.outputs and result.is_contiguous and self.outputs[index].nbytes == place.nbytes
+            if index in self.outputs and result.is_contiguous and self.outputs[index].nbytes == place.nbytes > 0
         }
         """The output parameters that can be the caller's tensors."""
 
-    def _add_parameter(self, name: bytes, inputs: Mapping[str, Shape]) -> None:
+    def _add_parameter(self, name: bytes, shape: int, inputs: Mapping[str, Shape]) -> None:
         library, text = self.library, name.decode()
-        shape = library.get("program_parameter_shapes_get", self._shapes, name)
         parameter = Parameter(name, shape, library.get("shape_bytes", shape))
         if text in inputs:
             wanted = self._strided(shape, 1)
@@ -76,11 +73,11 @@ class Program:
     def _result(self, shape: int, spec: Spec) -> Strided:
         library = self.library
         if library.get("shape_dynamic", shape):
-            raise EngineError(f"the shape of {spec.name!r} depends on values; for that, pass device='cpu'")
-        dtype = library.dtypes.get(library.get("shape_type", shape))
-        if dtype is None or dtype != spec.dtype:
-            raise EngineError(f"{library.name} gives {spec.name!r} as {dtype or 'another type'}, not {spec.dtype}")
-        return self._strided(shape, dtype.itemsize)
+            raise EngineError(f"the shape of {spec.name!r} depends on values")
+        kind = library.type_names.get(library.get("shape_type", shape), "another type")
+        if spec.dtype is None or kind != spec.dtype.name:
+            raise EngineError(f"{library.name} gives {spec.name!r} as {kind}, not {spec.dtype}")
+        return self._strided(shape, spec.dtype.itemsize)
 
 
 def _onnx_shape(result: Strided, spec: Spec) -> Shape:
@@ -124,7 +121,7 @@ class Binding:
             "arguments", "program_run_async", program.handle, self._parameters, stream, b"ihipStream_t"
         )
         found = [
-            library.get("argument_buffer", library.get("arguments_get", results, index))
+            library.get("argument_buffer", library.get("arguments_get", results, index)) or 0  # if it is empty
             for index in range(len(self._outputs))
         ]
         if any(found[index] != self._outputs[index].address for index in program.in_place):

@@ -7,13 +7,14 @@ loads only by path, so it is then given that of an anonymous file.
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from headrace.backends.migraphx.compiles import Compiles, anonymous_file
 from headrace.backends.migraphx.hardware import identity, with_current
 from headrace.backends.migraphx.library import Library, Owned
 from headrace.backends.migraphx.model import Model, Shapes
@@ -23,6 +24,7 @@ from headrace.device.device import Device
 from headrace.device.stream import no_capture
 from headrace.errors import EngineError
 from headrace.fingerprints import file_digest, key_of_text
+from headrace.shapes.specs import Array
 from headrace.writing import draft_in
 
 T = TypeVar("T")
@@ -37,26 +39,34 @@ class Store:
     def __init__(self, library: Library, settings: Settings, device: Device) -> None:
         self._library, self._settings, self._driver = library, settings, device.driver
         self._hardware = identity(device.driver)
+        self.compiles = Compiles(library, settings, device.driver)
         self._in_memory: dict[str, bytes] = {}
         """The least recently used first."""
         self._closed = False
-        self._making: WeakValueDictionary[Shapes, threading.Lock] = WeakValueDictionary()
+        self._making: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._lock = threading.Lock()
 
-    def program(self, model: Model, shapes: Shapes) -> Program:
-        """A new one each time, since a program has one scratch area."""
+    def program(self, model: Model, shapes: Shapes, trial: Mapping[str, Array] | None = None) -> Program:
+        """A new one each time, since a program has one scratch area. A compile ends with a run of the `trial`."""
+        key = self.key(model, shapes)
         with self._lock:
-            making = self._making.setdefault(shapes, threading.Lock())
+            making = self._making.setdefault(key, threading.Lock())
         with making:
-            key = self._key(model, shapes)
             if (handle := self._load_from_memory(key) or self._load_from_folder(key)) is None:
-                handle = self._on_device(lambda: self._compile(model, shapes))
-                if not self._save_in_folder(handle, key):
-                    self._save_in_memory(handle, key)
+                saved = self.compiles.run(model, shapes, trial)
+                if not self._save_in_folder(saved, key):
+                    self._keep(key, saved)
+                handle = self._load(saved)
         with handle.destroyed_on_error():
             return Program(self._library, handle, dict(shapes), model.outputs)
 
-    def _key(self, model: Model, shapes: Shapes) -> str:
+    def holds(self, key: str) -> bool:
+        return key in self._in_memory or bool(self._files(key))
+
+    def _files(self, key: str) -> list[Path]:
+        return list(folder.glob(f"{key}-*.mxr")) if (folder := self._settings.mxr_dir) else []
+
+    def key(self, model: Model, shapes: Shapes) -> str:
         library, settings = self._library, self._settings
         environment = sorted(i for i in os.environ.items() if i[0].startswith("MIGRAPHX_") and i[0] != "MIGRAPHX_PATH")
         options = settings.target, settings.fp16, settings.bf16, settings.exhaustive_tune, environment
@@ -71,35 +81,19 @@ class Store:
             with no_capture:
                 return with_current(self._driver, make)
 
-    def _compile(self, model: Model, shapes: Shapes) -> Owned:
-        library, settings = self._library, self._settings
-        program = model.parse(shapes)
-        if settings.fp16 or settings.bf16:
-            library.call("quantize_fp16" if settings.fp16 else "quantize_bf16", program)
-        options = library.create("compile_options")
-        library.call("compile_options_set_offload_copy", options, False)
-        library.call("compile_options_set_fast_math", options, False)  # it would also narrow 64-bit types
-        library.call("compile_options_set_exhaustive_tune_flag", options, settings.exhaustive_tune)
-        with program.destroyed_on_error():
-            library.call("program_compile", program, library.create("target", settings.target.encode()), options)
-        return program
+    def _load(self, saved: bytes) -> Owned:
+        with anonymous_file(saved) as path:
+            return self._on_device(partial(self._read, path))
 
     def _load_from_memory(self, key: str) -> Owned | None:
         with self._lock:
             if (saved := self._in_memory.get(key)) is None:
                 return None
         self._keep(key, saved)
-        try:
-            with _anonymous_file() as path:
-                path.write_bytes(saved)
-                return self._on_device(partial(self._read, path))
-        except (OSError, EngineError) as error:
-            log.warning("A program did not load from memory, so it is compiled again: %s", str(error))
-            return None
+        return self._load(saved)
 
     def _load_from_folder(self, key: str) -> Owned | None:
-        folder = self._settings.mxr_dir
-        for path in list(folder.glob(f"{key}-*.mxr")) if folder else ():
+        for path in self._files(key):
             try:
                 if path.name == _name(key, path):
                     with suppress(OSError):
@@ -116,29 +110,18 @@ class Store:
     def _read(self, path: Path) -> Owned:
         return self._library.own("program", "load", os.fsencode(path), self._library.create("file_options"))
 
-    def _write(self, program: Owned, path: Path) -> None:
-        self._library.call("save", program, os.fsencode(path), self._library.create("file_options"))
-
-    def _save_in_folder(self, program: Owned, key: str) -> bool:
+    def _save_in_folder(self, saved: bytes, key: str) -> bool:
         if (folder := self._settings.mxr_dir) is None:
             return False
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with draft_in(folder) as draft:
-                self._on_device(partial(self._write, program, draft))
+                draft.write_bytes(saved)
                 draft.replace(folder / _name(key, draft))
-        except (OSError, EngineError) as error:
+        except OSError as error:
             log.warning("A compiled program could not be saved in %r: %s", str(folder), str(error))
             return False
         return True
-
-    def _save_in_memory(self, program: Owned, key: str) -> None:
-        try:
-            with _anonymous_file() as path:
-                self._on_device(partial(self._write, program, path))
-                self._keep(key, path.read_bytes())
-        except (OSError, MemoryError, EngineError) as error:
-            log.warning("A compiled program could not be kept in memory: %s", str(error))
 
     def _keep(self, key: str, saved: bytes) -> None:
         with self._lock:
@@ -149,16 +132,10 @@ class Store:
                 del kept[next(iter(kept))]
 
     def close(self) -> None:
+        self.compiles.stop()
         with self._lock:
             self._closed = True
             self._in_memory.clear()
-
-
-@contextmanager
-def _anonymous_file() -> Iterator[Path]:
-    """A file in memory, for one call. Keeping one open for each program could use up the process's descriptors."""
-    with open(os.memfd_create("program"), "rb") as file:
-        yield Path(f"/proc/self/fd/{file.fileno()}")
 
 
 def _name(key: str, path: Path) -> str:

@@ -9,9 +9,8 @@
 #include <deque>
 #include <iostream>
 #include <memory>
-#include <mutex>
 
-#include "graph.hpp"
+#include "mistakes.hpp"
 
 #ifndef MIGRAPHX_GUARD_C_API_MIGRAPHX_H
 enum migraphx_status { migraphx_status_success = 0, migraphx_status_unknown_error = 4 };
@@ -20,17 +19,21 @@ enum migraphx_shape_datatype_t : int {};
 
 extern "C" {
 extern const int fake_version;  // of the libmigraphx.so.N that this is linked to
-std::atomic<int> fake_holds_compiles, fake_failing_compiles, fake_renumbers_outputs, fake_live_programs;
+std::atomic<int> fake_live_programs;
 }
 
 namespace {
 
-std::mutex log_lock;
-std::string log_text;
+// The switches and the log are files in a folder, since compiles happen in other processes.
+std::string state(const std::string& name) {
+    const char* folder = getenv("FAKE_MIGRAPHX_STATE");
+    return std::string(folder ? folder : "/nonexistent") + "/" + name;
+}
+
+bool is_set(const std::string& name) { return access(state(name).c_str(), F_OK) == 0; }
 
 void note(const std::string& line) {
-    std::lock_guard<std::mutex> held(log_lock);
-    log_text += line + " thread=" + std::to_string(gettid()) + "\n";
+    std::ofstream(state("log"), std::ios::app) << line + " process=" + std::to_string(getpid()) + "\n";
 }
 
 template <class... Arguments>
@@ -54,7 +57,7 @@ migraphx_status status_of(Work work) {
 
 struct Compiled {
     bool on_gpu = false;
-    uint32_t kept_bits = ~0u;
+    Precision precision;
 };
 
 }  // namespace
@@ -99,7 +102,7 @@ struct migraphx_program {
         for (size_t i = 0, count = graph.outputs.size(); i < count; i++) {
             is_read[graph.outputs[i]] = true;
             Value& owner = graph.values[graph.values[graph.outputs[i]].owner];
-            int number = fake_renumbers_outputs ? count - 1 - i : i;
+            int number = is_set("renumbers_outputs") ? count - 1 - i : i;
             if (compiled.on_gpu && owner.op < Identity)
                 snprintf(owner.parameter, 64, number < 10 ? "main:#output_%d" : "main:#output_:%05d", number);
         }
@@ -129,7 +132,7 @@ struct migraphx_program {
 
     void enqueue(const std::vector<char*>& memory, void* stream) {
         void (*work)(Kernel*) = [](Kernel* kernel) {
-            kernel->program->graph.evaluate(kernel->memory, kernel->program->compiled.kept_bits);
+            kernel->program->graph.evaluate(kernel->memory, kernel->program->compiled.precision);
         };
         static auto define = reinterpret_cast<void (*)(char*, decltype(work), Kernel*)>(
             dlsym(RTLD_DEFAULT, "standin_define_kernel"));
@@ -163,7 +166,7 @@ struct migraphx_program {
                 memory.push_back(results.owned.emplace_back(bytes(value.shape), 0).data());
             }
         }
-        compiled.on_gpu ? enqueue(memory, stream) : graph.evaluate(memory, compiled.kept_bits);
+        compiled.on_gpu ? enqueue(memory, stream) : graph.evaluate(memory, compiled.precision);
         for (int output : graph.outputs)
             results.items.push_back({graph.values[output].shape, memory[graph.values[output].owner]});
         return results;
@@ -222,15 +225,17 @@ API(parse_onnx_buffer, (migraphx_program** out, const void* data, size_t size, m
     program->graph.parse({static_cast<const char*>(data), size}, options->shapes, options->folder);
     *out = program.release())
 
-API(quantize_fp16, (migraphx_program* program), program->compiled.kept_bits = ~0u << 13)
-API(quantize_bf16, (migraphx_program* program), program->compiled.kept_bits = ~0u << 16)
+API(quantize_fp16, (migraphx_program* program), program->compiled.precision.kept_bits = ~0u << 13)
+API(quantize_bf16, (migraphx_program* program), program->compiled.precision.kept_bits = ~0u << 16)
 
 API(program_compile, (migraphx_program* program, migraphx_target* target, migraphx_compile_options* options),
     require(!options->offload_copy, "With offload_copy, device pointers would be read on the host");
     note("start_compile");
-    while (fake_holds_compiles) usleep(1000);
-    require(!fake_failing_compiles || !fake_failing_compiles--, "hip device synchronization failed");
+    while (is_set("holds_compiles")) usleep(1000);
+    require(!is_set("fails_compiles"), "out of memory");
+    if (is_set("crashes_compiles")) std::cerr << "Assertion failed" << std::endl, std::abort();
     program->compiled.on_gpu = target->name == "gpu";
+    program->compiled.precision.narrows_int64 = program->compiled.on_gpu && fake_version < 2016000;
     program->name_parameters();
     program->finalize("compile fast_math=" + std::to_string(options->fast_math) +
                       " exhaustive=" + std::to_string(options->exhaustive)))
@@ -238,15 +243,18 @@ API(program_compile, (migraphx_program* program, migraphx_target* target, migrap
 API(save, (migraphx_program* program, const char* path, migraphx_file_options*),
     std::ofstream file(path);
     write(file, std::vector<Compiled>{program->compiled});
-    write(file, program->graph.values), write(file, program->graph.outputs), write(file, program->graph.constants);
+    write(file, program->graph.values), write(file, program->graph.outputs), write(file, program->graph.terms);
+    write(file, program->graph.constants);
     require(bool(file), "Error writing file"))
 
 API(load, (migraphx_program** out, const char* path, migraphx_file_options*),
+    require(!is_set("fails_one_load") || unlink(state("fails_one_load").c_str()), "hip device synchronization failed");
     std::ifstream file(path);
     auto program = std::make_unique<migraphx_program>();
     std::vector<Compiled> compiled;
     read(file, compiled);
-    read(file, program->graph.values), read(file, program->graph.outputs), read(file, program->graph.constants);
+    read(file, program->graph.values), read(file, program->graph.outputs), read(file, program->graph.terms);
+    read(file, program->graph.constants);
     program->compiled = compiled.at(0);
     program->finalize("load");
     *out = program.release())
@@ -277,7 +285,7 @@ API(shape_type, (migraphx_shape_datatype_t* out, const Shape* shape),
 
 API(argument_create, (migraphx_argument** out, const Shape* shape, void* buffer),
     *out = new migraphx_argument{*shape, static_cast<char*>(buffer)})
-API(argument_buffer, (char** out, const migraphx_argument* argument), *out = argument->buffer)
+API(argument_buffer, (char** out, const migraphx_argument* argument), *out = bytes(argument->shape) ? argument->buffer : nullptr)
 API(arguments_get, (const migraphx_argument** out, migraphx_arguments* arguments, size_t index),
     *out = &arguments->items.at(index))
 API(program_parameters_add, (migraphx_program_parameters* given, const char* name, const migraphx_argument* argument),
@@ -291,12 +299,3 @@ API(program_run_async,
     if (program->compiled.on_gpu) hip("hipGetDevice", &device);
     note("run device=" + std::to_string(device));
     *out = new migraphx_arguments(program->run(*given, stream)))
-
-// What has happened since the last call, one line for each deed.
-extern "C" const char* fake_take_log() {
-    static std::string taken;
-    std::lock_guard<std::mutex> held(log_lock);
-    taken = std::move(log_text);
-    log_text.clear();
-    return taken.c_str();
-}

@@ -1,7 +1,9 @@
 // A small ONNX reader and evaluator. It computes on float32, int64 and bool; other types can only pass through.
 #pragma once
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <map>
@@ -20,11 +22,15 @@ struct migraphx_shape {
 namespace {
 
 using Shape = migraphx_shape;
-// Those before Gather are elementwise, and those from Identity on compute nothing. If is listed, but never parsed.
-enum Op { Add, Mul, Div, Relu, Cast, Where, Less, Equal, And, Gather, MatMul, ReduceSum, ReduceMean,
-          Identity, Transpose, Expand, If, Input, Constant };
-const char* const operators[] = {"Add", "Mul", "Div", "Relu", "Cast", "Where", "Less", "Equal", "And", "Gather", "MatMul",
-                                 "ReduceSum", "ReduceMean", "Identity", "Transpose", "Expand", "If"};
+// Those before Gather are elementwise, those from Pad to Flatten are in mistakes.hpp, and those from Identity on compute
+// nothing. If is listed, but never parsed. Sin has a mistake that Headrace does not know: it drops the sign.
+enum Op { Add, Mul, Div, Relu, Sin, Max, Cast, Where, Less, Equal, And, Gather, MatMul, ReduceSum, ReduceMean,
+          Pad, Conv, ConvTranspose, Resize, Softmax, Clip, Slice, Reshape, Flatten,
+          Identity, Transpose, Expand, If, ShapeOf, Constant, Input };
+const char* const operators[] = {"Add", "Mul", "Div", "Relu", "Sin", "Max", "Cast", "Where", "Less", "Equal", "And",
+                                 "Gather", "MatMul", "ReduceSum", "ReduceMean", "Pad", "Conv", "ConvTranspose", "Resize",
+                                 "Softmax", "Clip", "Slice", "Reshape", "Flatten", "Identity", "Transpose", "Expand", "If",
+                                 "Shape", "Constant"};
 constexpr int onnx_int64 = 7, onnx_bool = 9;
 
 void require(bool holds, const std::string& complaint) {
@@ -93,7 +99,7 @@ struct Message {
             }
         };
         while (at < data.size()) {
-            size_t tag = varint(), number = varint();
+            size_t tag = varint(), number = tag % 8 == 5 ? sizeof(float) : varint();
             if (tag % 8 == 0) {
                 numbers[tag / 8].push_back(number);
             } else {
@@ -141,12 +147,30 @@ struct Value {
     int owner = -1;  // the value whose memory holds this one
     size_t constant_at = 0;
     char parameter[64] = "";
+    size_t first_term = 0, last_term = 0;
+    int64_t pads[2 * most_axes] = {};
+    double low = -INFINITY, high = INFINITY;
+};
+
+// An element of a result is a sum of these. With no source, it is the weight itself.
+struct Term {
+    size_t target;
+    int64_t source;
+    double weight;
+};
+
+// How a compiled program rounds.
+struct Precision {
+    uint32_t kept_bits = ~0u;
+    bool narrows_int64 = false;
 };
 
 struct Graph {
     std::vector<Value> values;
     std::vector<int> outputs;
     std::string constants;
+    std::vector<Term> terms;
+    int opset = 0;
 
     int add(Value value) {
         if (value.owner < 0) value.owner = values.size();
@@ -162,19 +186,32 @@ struct Graph {
             file.seekg(external.size() > 1 ? std::stoull(Message(external[1]).text(2)) : 0);
             require(bool(file.read(data.data(), data.size())), "Failure reading external data");
         } else {
-            data = tensor.text(9);
+            data = tensor.texts[9].empty() ? tensor.texts[4].empty() ? "" : tensor.text(4) : tensor.text(9);
         }
+        return add_constant(value, data);
+    }
+
+    int add_constant(Value value, const std::string& data) {
         value.constant_at = constants.size();
         constants += data + std::string(-data.size() % 8, 0);
         return add(value);
     }
 
-    int add_node(Message& node, int left, int middle, int right) {
+    int add_tabled(Op op, Message& node, const std::vector<int>& inputs);
+
+    // An input that is left out is -1.
+    int add_node(Message& node, const std::vector<int>& inputs) {
         const std::string& type = node.text(4);
         auto found = std::find(std::begin(operators), std::end(operators), type);
         require(found != std::end(operators) && type != "If", "Unknown operator: " + type);
+        Op op = Op(found - operators);
+        if (op == Constant) return add_constant(node.part(5).part(5), "");
+        if (op >= Pad && op <= Flatten) return add_tabled(op, node, inputs);
+        int left = inputs.at(0), middle = inputs[inputs.size() / 2], right = inputs.back();
         Shape a = values[left].shape, b = values[right].shape;
-        Value value{Op(found - operators), a, left, right, middle};
+        if (op == ShapeOf)
+            return add_constant({Constant, standard(onnx_int64, {a.rank})}, {reinterpret_cast<char*>(a.lengths), 8 * a.rank});
+        Value value{op, a, left, right, middle};
         if (value.op >= Identity) value.owner = values[left].owner;
         if (value.op == Transpose) {
             std::reverse(value.shape.lengths, value.shape.lengths + a.rank);
@@ -202,7 +239,8 @@ struct Graph {
 
     void parse(const std::string& model, const std::map<std::string, Sizes>& shapes, const std::string& folder) {
         Message graph = Message(model).part(7);
-        std::map<std::string, int> named;
+        std::map<std::string, int> named{{"", -1}};
+        opset = Message(model).part(8).numbers[2].at(0);
         for (auto& tensor : graph.texts[5]) named[Message(tensor).text(8)] = add_constant(Message(tensor), folder);
         for (auto& text : graph.texts[11]) {
             Message input(text);
@@ -215,14 +253,15 @@ struct Graph {
         }
         for (auto& text : graph.texts[1]) {
             Message node(text);
-            auto& inputs = node.texts[1];
-            named[node.text(2)] = add_node(node, named.at(inputs.at(0)), named.at(inputs[inputs.size() / 2]), named.at(inputs.back()));
+            std::vector<int> inputs;
+            for (auto& name : node.texts[1]) inputs.push_back(named.at(name));
+            named[node.text(2)] = add_node(node, inputs);
         }
         for (auto& output : graph.texts[12]) outputs.push_back(named.at(Message(output).text(1)));
     }
 
-    // Sums add to what an output parameter holds, as a reduction with atomics does. `kept_bits` rounds each result.
-    void evaluate(const std::vector<char*>& memory, uint32_t kept_bits) const {
+    // Sums add to what an output parameter holds, as a reduction with atomics does.
+    void evaluate(const std::vector<char*>& memory, Precision precision) const {
         for (const Value& value : values) {
             if (value.op >= Identity) continue;
             auto view = [&](int input) {
@@ -231,8 +270,17 @@ struct Graph {
             };
             View a = view(value.left), middle = view(value.middle), b = view(value.right), out{value.shape, memory[value.owner]};
             if (!*value.parameter) std::memset(out.data, 0, bytes(value.shape));
+            if (std::any_of(value.pads, value.pads + 2 * most_axes, [](int64_t pad) { return pad < 0; })) std::abort();
+            std::vector<double> sums(elements(value.shape));
+            for (size_t i = value.first_term; i < value.last_term; i++) {
+                double source = terms[i].source < 0 ? 1 : a[terms[i].source];
+                sums[terms[i].target] += terms[i].weight * (value.op == Softmax ? std::exp(source) : source);
+            }
             for (size_t i = 0, count = elements(value.shape); i < count; i++) {
-                double result = out[i];
+                double result = value.op >= Pad ? std::clamp(sums[i], value.low, value.high) : out[i];
+                if (value.op == Softmax) result = std::exp(a[i]) / sums[i];
+                if (value.op == Sin) result = std::sin(std::abs(a[i]));
+                if (value.op == Max) result = std::max(a[i], b[i]);
                 if (value.op == Add) result = a[i] + b[i];
                 if (value.op == Mul || value.op == And) result = a[i] * b[i];
                 if (value.op == Div) result = a[i] / b[i];
@@ -247,7 +295,7 @@ struct Graph {
                 if (value.op == MatMul)
                     for (size_t k = 0, inner = b.shape.lengths[0], columns = b.shape.lengths[1]; k < inner; k++)
                         result += a[i / columns * inner + k] * b[k * columns + i % columns];
-                out.set(i, result, kept_bits);
+                out.set(i, precision.narrows_int64 && value.op != Cast ? float(result) : result, precision.kept_bits);
             }
         }
     }

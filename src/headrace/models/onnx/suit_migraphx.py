@@ -1,0 +1,151 @@
+"""Respell what MIGraphX is known to get wrong, with the same results. A program's check finds the rest."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.version_converter
+import onnx_ir as ir
+
+from headrace.models.onnx.load import graphs
+
+_OLDEST_OPSET = 11
+"""The parser reads Resize and Clip as this opset defines them, whatever the model's is."""
+_CHANGED_IN_11 = {"Resize", "Upsample", "Clip", "Pad"}
+_SOFTMAXES = {"Softmax", "LogSoftmax", "Hardmax"}
+_TAKE_PADS = {"Conv", "MaxPool", "LpPool", "GlobalMaxPool", "GlobalLpPool"}
+_MAY_VANISH = {"Identity", "Dropout", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Expand"}
+_END = np.iinfo(np.int64).max
+
+
+def suit(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """The same object if there is nothing to respell. It is never changed."""
+    operators = {node.op_type for graph in graphs(proto.graph) for node in graph.node}
+    if operators.isdisjoint({"ConvTranspose", *_CHANGED_IN_11, *_SOFTMAXES}):
+        return proto
+    opset = next((each.version for each in proto.opset_import if each.domain in ("", "ai.onnx")), _OLDEST_OPSET)
+    upgraded = proto
+    if opset < _OLDEST_OPSET and not operators.isdisjoint(_CHANGED_IN_11):
+        with suppress(RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
+            upgraded, opset = onnx.version_converter.convert_version(proto, _OLDEST_OPSET), _OLDEST_OPSET
+    model = ir.from_proto(upgraded)
+    speller = _Speller(opset, is_upgraded=upgraded is not proto)
+    for node in list(model.graph.all_nodes()):
+        if not node.domain:
+            speller.respell(node)
+    return ir.to_proto(model) if speller.has_changed else proto
+
+
+def _constant(value: ir.Value | None) -> Any:
+    """Its array, unless a request can override it or it lies in another file."""
+    tensor = None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
+    return None if tensor is None or isinstance(tensor, ir.ExternalTensor) else tensor.numpy()
+
+
+def _input(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+class _Speller:
+    """Changes one model in place."""
+
+    def __init__(self, opset: int, is_upgraded: bool) -> None:
+        self._opset, self._is_upgraded, self.has_changed = opset, is_upgraded, is_upgraded
+        self._names: Iterator[str] = (f"headrace.suited.{number}" for number in count())
+        self._node: ir.Node
+
+    def respell(self, node: ir.Node) -> None:
+        self._node = node
+        if node.op_type in _SOFTMAXES and self._opset < 13:
+            self._flatten(node)
+        elif node.op_type == "Resize" and self._is_upgraded:
+            self._old_resize(node)
+        elif node.op_type == "Pad" and self._opset >= _OLDEST_OPSET:
+            self._crop(node)
+        elif node.op_type == "ConvTranspose":
+            self._output_padding(node)
+        elif node.op_type in _TAKE_PADS and _would_lose_padding(node):
+            # The pass that merges the two sees only a direct neighbour.
+            node.replace_input_with(0, self._add("Max", node.inputs[0], node.inputs[0]))
+
+    def _add(self, op_type: str, *inputs: ir.Value | Sequence[int] | int | None, **attributes: Any) -> ir.Value:
+        """A new node before the present one. Numbers become constants."""
+        values = [each if isinstance(each, ir.Value | None) else self._numbers(each) for each in inputs]
+        node = ir.node(op_type, values, attributes, outputs=[ir.Value(name=next(self._names))])
+        self._node.prepend(node)
+        self.has_changed = True
+        return node.outputs[0]
+
+    def _numbers(self, numbers: Any, dtype: type = np.int64) -> ir.Value:
+        return self._add("Constant", value=ir.tensor(np.array(numbers, dtype)))
+
+    def _flatten(self, node: ir.Node) -> None:
+        """Before opset 13 it works over all the axes from its own on. MIGraphX takes only the one."""
+        source, axis = node.inputs[0], node.attributes.get_int("axis", 1)
+        assert source is not None
+        if axis == -1 or (source.shape is not None and axis == len(source.shape) - 1):
+            return
+        flat = self._add(node.op_type, self._add("Flatten", source, axis=axis), axis=1)
+        node.op_type = "Reshape"
+        node.attributes.clear()
+        node.resize_inputs(2)
+        node.replace_input_with(1, self._add("Shape", source))
+        node.replace_input_with(0, flat)
+
+    def _old_resize(self, node: ir.Node) -> None:
+        """ONNX's converter leaves it with the defaults of opset 11, which sample elsewhere."""
+        shrinks = (scales := _constant(_input(node, 2))) is not None and (scales < 1).any()
+        node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+        node.attributes.add(ir.AttrString("nearest_mode", "ceil" if shrinks else "floor"))
+        node.replace_input_with(1, self._numbers([], np.float32))
+
+    def _crop(self, node: ir.Node) -> None:
+        """A negative pad makes MIGraphX write outside its buffer, so it becomes a Slice."""
+        source, pads, axes = node.inputs[0], node.inputs[1], _input(node, 3)
+        if (known := _constant(pads)) is not None:
+            if (known >= 0).all():
+                return
+            before, after = np.minimum(known, 0).reshape(2, -1)
+            cropped = self._add("Slice", source, -before, np.where(after, after, _END), *filter(None, [axes]))
+            rest = self._numbers(np.maximum(known, 0))
+        else:  # The parser works these out, as it must the pads.
+            rest = self._add("Mul", pads, self._add("Cast", self._add("Greater", pads, 0), to=int(ir.DataType.INT64)))
+            cuts = self._add("Reshape", self._add("Sub", rest, pads), [2, -1])
+            sizes = self._add("Shape", source)
+            sizes = sizes if axes is None else self._add("Gather", sizes, axes)
+            ends = self._add("Sub", sizes, self._add("Gather", cuts, 1))
+            wide_axes = [] if axes is None else [self._add("Cast", axes, to=int(ir.DataType.INT64))]
+            cropped = self._add("Slice", source, self._add("Gather", cuts, 0), ends, *wide_axes)
+        node.replace_input_with(0, cropped)
+        node.replace_input_with(1, rest)
+
+    def _output_padding(self, node: ir.Node) -> None:
+        """MIGraphX fills it with zeros, even where it only gives back what `pads` has cut off."""
+        extra, pads = (np.array(node.attributes.get_ints(name, ()), int) for name in ("output_padding", "pads"))
+        if extra.any() and pads.any() and "output_shape" not in node.attributes:
+            returned = np.minimum(extra, pads[len(extra) :])
+            pads[len(extra) :] -= returned
+            node.attributes.add(ir.AttrInt64s("pads", pads.tolist()))
+            node.attributes.pop("output_padding")
+            if (extra - returned).any():
+                node.attributes.add(ir.AttrInt64s("output_padding", (extra - returned).tolist()))
+            self.has_changed = True
+
+
+def _would_lose_padding(node: ir.Node) -> bool:
+    """MIGraphX merges a Pad into the next window, and drops its value, the window's own pads, and those of channels."""
+    before = first = node.inputs[0].producer() if node.inputs[0] else None
+    while before is not None and before.op_type in _MAY_VANISH and before.inputs[0] is not None:
+        before = before.inputs[0].producer()
+    if before is not None and before.op_type == "ConvTranspose":
+        return "output_padding" in before.attributes or "output_shape" in before.attributes
+    if before is None or before.op_type != "Pad" or before.attributes.get_string("mode", "constant") != "constant":
+        return False
+    pads, value = _constant(_input(before, 1)), _input(before, 2)
+    is_zero = value is None or ((fill := _constant(value)) is not None and not fill.any())
+    is_spatial = pads is not None and _input(before, 3) is None and not pads.reshape(2, -1)[:, :2].any()
+    has_own = any(node.attributes.get_ints("pads", ())) or "SAME" in node.attributes.get_string("auto_pad", "")
+    return not (node.op_type == "Conv" and before is first and is_zero and is_spatial and not has_own)
