@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import onnx.parser
@@ -12,13 +13,13 @@ from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession a
 
 from headrace.backends.ort.inherited import is_on
 from headrace.backends.ort.settings import (
+    AMD,
     CPU,
     CUDA,
     MIGRAPHX,
     TENSORRT,
     load_cuda,
     require_cuda,
-    require_migraphx,
     require_supported_gpu,
 )
 from headrace.device.device import Device
@@ -37,12 +38,20 @@ _PROVIDER_OBSTACLES = {
     "trt_cuda_graph_enable": "captures its own graphs",
     "user_compute_stream": "orders its work on its own stream",
     "gpu_external_alloc": "has its own allocator",
+    "migraphx_int8_enable": "has MIGraphX quantise the model",
+    "migraphx_fp8_enable": "has MIGraphX quantise the model",
+    "enable_hip_graph": "captures its own graphs",
     "trt_dump_ep_context_model": "writes a compiled model",
 }
 _ENTRY_OBSTACLES = {
     "session.use_env_allocators": "shares an allocator, which would hand out memory that a graph still uses",
     "session.model_external_initializers_file_folder_path": "keeps the weights in another folder",
     "ep.context_enable": "writes a compiled model",
+}
+_MIGRAPHX_OPTIONS = {
+    "migraphx_fp16_enable": "fp16",
+    "migraphx_bf16_enable": "bf16",
+    "migraphx_exhaustive_tune": "exhaustive_tune",
 }
 _SET_BY_US = {"device_id", "has_user_compute_stream", "do_copy_in_default_stream", *_PROVIDER_OBSTACLES}
 _SET_BY_US |= {"gpu_external_free", "gpu_external_empty_cache"}
@@ -73,9 +82,18 @@ def choose(named: Providers, options: Any, device: Device | None, may_fall_back:
 
 
 def gpu_without_provider(named: Providers, options: Any) -> Device | None:
-    """For a client that leaves the choice open, where ONNX Runtime is built for the CPU and PyTorch for the GPU."""
+    """Where only our other engines can use a GPU: for a client that names one of AMD's, or leaves the choice open."""
+    available = ort.get_available_providers()
+    for name in takewhile(lambda name: name not in available, (name for name in named if name != AZURE)):
+        if name in AMD and (gpu := f"hip:{named[name].get('device_id', 0)}") in devices():
+            return Device(gpu)
     is_open = named.keys() <= {AZURE} and not _has_providers(options)
     return Device("cuda:0") if is_open and only_torch_has_cuda() and "cuda:0" in devices() else None
+
+
+def migraphx_options(named: Providers) -> dict[str, bool]:
+    given = named.get(MIGRAPHX, {})
+    return {ours: True for theirs, ours in _MIGRAPHX_OPTIONS.items() if is_on(given.get(theirs))}
 
 
 def _tensorrt_loads() -> bool:
@@ -104,8 +122,8 @@ def _has_providers(options: Any) -> bool:
 def require_device(session: Any, device: Device | None) -> None:
     if provider_of(device) == CUDA:
         require_cuda(session)
-    elif provider_of(device) == MIGRAPHX:
-        require_migraphx(session.get_providers())
+    elif (provider := provider_of(device)) in AMD and provider not in session.get_providers():
+        raise DeviceError(f"onnxruntime could not load its {provider}; check that ROCm's libraries are installed")
 
 
 def fallback(active: Sequence[str], asked: Iterable[str]) -> str | None:
@@ -159,7 +177,7 @@ def obstacle(active: Sequence[str], named: Providers, options: Any, wishes: Wish
     if active[0] == CPU:
         if not is_wanted(active, wishes) or len(active) > 1:
             return "it runs on the CPU, where there are no copies or launches to save"
-    elif list(active) not in ([CUDA, CPU], [TENSORRT, CUDA, CPU]):
+    elif list(active) not in ([CUDA, CPU], [TENSORRT, CUDA, CPU]) and not {*active} <= {*AMD, CPU}:
         return f"Headrace cannot put {', '.join(name for name in active if name != CPU)} on a stream of its own"
     elif active[0] not in named:
         return "its provider was chosen in its SessionOptions, where the provider's options cannot be read"

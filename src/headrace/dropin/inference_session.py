@@ -42,7 +42,7 @@ _OF_THE_OWN_SESSION = ("_sess", "_input_meminfos", "_output_meminfos", "_input_e
 
 
 class InferenceSession(OrtSession):  # type: ignore[misc]
-    """`onnxruntime.InferenceSession`, faster on an NVIDIA GPU.
+    """`onnxruntime.InferenceSession`, faster on a GPU.
 
     headrace: a dict of what `install` takes: `device`, which overrides `providers`, and keywords of `Session`.
     cache_dir: as `Session`'s.
@@ -93,7 +93,8 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
         model = str(Path(os.fsdecode(self._model_path)).absolute()) if self._model_path else self._model_bytes
         wishes = self._wishes.for_model(model if isinstance(model, str) else None)
         options = SessionOptions() if self._sess_options is None else self._sess_options
-        wishes = replace(wishes, device=wishes.device or choice.gpu_without_provider(named, options))
+        device = wishes.device or choice.gpu_without_provider(named, options)
+        wishes = replace(wishes, device=device, migraphx=choice.migraphx_options(named))
         chosen = choice.choose(named, options, wishes.device, self._enable_fallback)
         if list(chosen.providers.items()) != list(named.items()):
             providers, provider_options = list(chosen.providers.items()), None

@@ -10,7 +10,7 @@ from typing import Any
 
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as OrtSession
 
-from headrace.backends.ort.settings import CUDA
+from headrace.backends.ort.settings import AMD, CUDA
 from headrace.device.stream import no_capture
 from headrace.dropin.choice import Providers
 from headrace.errors import ModelError
@@ -35,7 +35,7 @@ class Standby:
     def load(self) -> Any:
         if self.session is None:
             # Creating the provider waits for the whole device.
-            with no_capture if CUDA in self._providers else nullcontext():  # noqa: SIM117
+            with no_capture if {CUDA, *AMD} & self._providers.keys() else nullcontext():  # noqa: SIM117
                 with self._locks.setdefault(os.getpid(), threading.Lock()):
                     if self.session is None:
                         self.session = OrtSession(self._source(), self._copy_options(), list(self._providers.items()))

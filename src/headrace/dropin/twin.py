@@ -4,8 +4,10 @@ from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
 
+from headrace.backends import engine_for
 from headrace.backends.ort.inherited import Inherited
-from headrace.backends.ort.settings import CPU, CUDA, TENSORRT
+from headrace.backends.ort.settings import AMD, CPU, CUDA, TENSORRT
+from headrace.device.device import Device
 from headrace.dropin.choice import Providers, carried
 from headrace.dropin.standby import is_unchanged
 from headrace.dropin.wishes import Wishes
@@ -26,7 +28,8 @@ def reopen_twin(
 
 def open_twin(model: str | bytes, providers: Providers, inherited: Inherited, wishes: Wishes) -> Session:
     first, cuda, keywords = next(iter(providers)), providers.get(CUDA, {}), dict(wishes.keywords)
-    device = wishes.device or ("cpu" if first == CPU else f"cuda:{providers[first].get('device_id', 0)}")
+    kind = "hip" if first in AMD else "cuda"
+    device = wishes.device or ("cpu" if first == CPU else f"{kind}:{providers[first].get('device_id', 0)}")
     if not isinstance(device, str) and device.forked:
         device = device.name
     if 0 < (limit := int(cuda.get("gpu_mem_limit", 0))) < 1 << 62:
@@ -35,7 +38,9 @@ def open_twin(model: str | bytes, providers: Providers, inherited: Inherited, wi
     if tensorrt is not None:  # it has one instance, and perhaps a precision or a compiled graph that the CPU lacks
         keywords |= {"engine": "onnxruntime", "buckets": None, "lanes": 1, "cold": "device"}
     notes = _drop_foreign_names(model, keywords)
-    options = {"inherited": replace(inherited, tensorrt=tensorrt, cuda=carried(cuda))}
+    options: dict[str, Any] = {"inherited": replace(inherited, tensorrt=tensorrt, cuda=carried(cuda))}
+    if wishes.migraphx and engine_for(keywords.get("engine", "auto"), model, Device(device), options) == "migraphx":
+        options |= wishes.migraphx
     session = Session(model, device, options=options, **keywords)
     traits = session.router.traits
     if traits.plain_reason is not None or traits.is_seeded:

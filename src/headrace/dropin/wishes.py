@@ -9,7 +9,8 @@ from typing import Any
 import onnxruntime as ort
 
 from headrace.backends.lowered.loading import may_use_a_gpu
-from headrace.backends.ort.settings import CPU, CUDA, MIGRAPHX, load_cuda, require_migraphx, require_supported_gpu
+from headrace.backends.migraphx import library
+from headrace.backends.ort.settings import AMD, CPU, CUDA, load_cuda, require_supported_gpu
 from headrace.device.device import Device
 from headrace.errors import InputError
 from headrace.runtime.options import check_options
@@ -17,7 +18,7 @@ from headrace.stored.cache import open_cache
 from headrace.stored.keywords import PLANNED, rereadable
 
 _KEYWORDS = {key: default for key, default in PLANNED.items() if key not in ("engine", "options")}
-_ENGINES = ("auto", "onnxruntime", "torch")
+_ENGINES = ("auto", "onnxruntime", "migraphx", "torch")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Wishes:
     keywords: Mapping[str, Any]
     models: Mapping[str, "Wishes"] = field(default_factory=dict)
     matched: set[str] = field(default_factory=set)
+    migraphx: Mapping[str, bool] = field(default_factory=dict)
+    """MIGraphX's `options`, from those that the client gave its provider."""
 
     def for_model(self, path: str | None) -> "Wishes":
         """Later patterns win. One with a slash is matched against the path, since many files are "model.onnx"."""
@@ -60,8 +63,8 @@ def check_wishes(device: str | Device | None = None, models: object = None, **ke
     if opened is not None and provider_of(opened) == CUDA:
         load_cuda()
         require_supported_gpu(opened.driver.index)
-    elif provider_of(opened) == MIGRAPHX:
-        require_migraphx(ort.get_available_providers())
+    elif opened is not None and opened.driver.kind == "hip" and keywords.get("engine") != "torch":
+        library.load()
     return Wishes(opened, keywords, by_pattern)
 
 
@@ -81,10 +84,12 @@ def _check_models(models: object) -> dict[str, Wishes]:
 
 
 def provider_of(device: Device | None) -> str:
-    """The one for a client's own session. Where only PyTorch can use the GPU, that is the CPU's."""
+    """The one for a client's own session. Where only our other engines can use the GPU, that is the CPU's."""
     if device is None or (device.driver.kind == "cuda" and only_torch_has_cuda()):
         return CPU
-    return {"cpu": CPU, "cuda": CUDA, "hip": MIGRAPHX}[device.driver.kind]
+    if device.driver.kind == "hip":
+        return next((name for name in AMD if name in ort.get_available_providers()), CPU)
+    return {"cpu": CPU, "cuda": CUDA}[device.driver.kind]
 
 
 def only_torch_has_cuda() -> bool:

@@ -22,6 +22,9 @@ class OnCpu:
         self._creating = threading.Lock()
 
     def run(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+        return run_on_host(self.load(), feed, outputs, self.bfloat16, {})
+
+    def load(self) -> Any:
         with self._creating, our_errors():
             if self._closed:
                 raise ClosedError("the session is closed")
@@ -30,8 +33,7 @@ class OnCpu:
                 options = self._settings.session_options()
                 options.add_session_config_entry("session.force_spinning_stop", "1")  # staging needs those cores
                 self._session = self._settings.create(self._source.content, options, None)
-            session = self._session
-        return run_on_host(session, feed, outputs, self.bfloat16, {})
+            return self._session
 
     def close(self) -> None:
         with self._creating:

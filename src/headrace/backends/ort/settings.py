@@ -1,6 +1,6 @@
 """Creating ONNX Runtime sessions from a user's `options`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,7 @@ from headrace.drivers.versions import describe_gpu
 from headrace.errors import DeviceError, InputError
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
-MIGRAPHX = "MIGraphXExecutionProvider"
+MIGRAPHX, ROCM = AMD = "MIGraphXExecutionProvider", "ROCMExecutionProvider"
 _OURS = {"device_id", "user_compute_stream", "has_user_compute_stream", "enable_cuda_graph", "optimized_model_filepath"}
 _OURS |= {"gpu_external_alloc", "gpu_external_free", "gpu_external_empty_cache", "do_copy_in_default_stream"}
 _OLDEST_GPU_OF_CUDA_13 = (7, 5)
@@ -52,15 +52,6 @@ def require_supported_gpu(index: int) -> None:
             "install Headrace with its `cuda12` extra, or pass device='cpu'".format(
                 index, name, *capability, ort.__version__, *_OLDEST_GPU_OF_CUDA_13
             )
-        )
-
-
-def require_migraphx(providers: Sequence[str]) -> None:
-    """Without MIGraphX's libraries, ONNX Runtime goes on with the CPU."""
-    if MIGRAPHX not in providers:
-        raise DeviceError(
-            f"onnxruntime {ort.__version__} has no MIGraphX provider, or could not load it; install MIGraphX and "
-            "onnxruntime-migraphx in place of onnxruntime, or use headrace.Session, which needs only MIGraphX"
         )
 
 
