@@ -16,6 +16,8 @@ if TYPE_CHECKING:  # A compile's worker process starts sooner without them.
     from headrace.device.pool import Pools
 
 _NAMES = ("auto", "onnxruntime", "migraphx", "torch")
+SUBSTITUTE = "in MIGraphX's place"
+"""The engine of a piece whose shapes follow its values, for each of which MIGraphX would compile."""
 PROGRAM_SUFFIX = "mxr"
 """Of the files that hold compiled programs."""
 
@@ -31,17 +33,17 @@ def open_backend(
     example: Mapping[str, Any] | None = None,
 ) -> Backend:
     """`instances` says whether more than the shared instance may be asked for."""
-    is_auto, name = name == "auto", engine_for(name, model, device, options)
+    is_auto, name = name == "auto", name if name == SUBSTITUTE else engine_for(name, model, device, options)
     if is_code(model) or (name == "torch" and example is not None):  # A package's file may have any name.
-        with _needing("torch"):
+        with _needing("torch", device):
             from headrace.backends.torch.backend import TorchBackend
         return TorchBackend(model, device, pools, options, example, instances=instances)
     if example is not None:
         raise InputError("example= is for PyTorch models; an ONNX model declares its own inputs, so leave it out")
-    if name == "migraphx":
+    if name in ("migraphx", SUBSTITUTE):
         with _needing("rocm"):
             from headrace.backends.migraphx.backend import open_migraphx
-        return open_migraphx(model, device, pools, options)
+        return open_migraphx(model, device, pools, options, is_wanted=name != SUBSTITUTE)
     if device.driver.kind == "hip" and name == "onnxruntime":
         raise DeviceError(
             f"engine='onnxruntime' cannot run on {device.name}: its MIGraphX provider takes no stream of ours; "
@@ -49,7 +51,7 @@ def open_backend(
         )
     with _needing({"hip": "rocm"}.get(device.driver.kind, device.driver.kind)):
         from headrace.backends.lowered.choice import open_onnx
-    with _needing("torch"):
+    with _needing("torch", device):
         return open_onnx(model, device, pools, options, "auto" if is_auto else name, instances)
 
 
@@ -79,8 +81,10 @@ def is_code(model: Any) -> bool:
 
 
 @contextmanager
-def _needing(extra: str) -> Iterator[None]:
+def _needing(extra: str, device: Device | None = None) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise DeviceError(f"{error.name} is not installed; install Headrace with its `{extra}` extra") from error
+        is_amd = device is not None and device.driver.kind == "hip"  # The extra would bring PyTorch's CUDA build.
+        fix = "install PyTorch's ROCm build" if is_amd else f"install Headrace with its `{extra}` extra"
+        raise DeviceError(f"{error.name} is not installed; {fix}") from error

@@ -133,6 +133,19 @@ class Compiler(Protocol):
         """The session is closing, so no request may go on waiting for a compile."""
 
 
+class Refusals(Protocol):
+    """For an engine that does not take every operator. Pieces are cut round those, and run on another."""
+
+    in_model: str | None
+    """The first of them."""
+
+    def of(self, node: Any, on_data: bool) -> str | None:
+        """Why it does not take this node, whose inputs may depend on a request's values."""
+
+    def settle(self, is_cut: bool) -> None:
+        """Once it is known whether the model runs in pieces. Raises ModelError if it then has no way to run."""
+
+
 @dataclass(frozen=True)
 class Rivals:
     """The kernels that a backend can run one model on."""
@@ -181,6 +194,7 @@ class Traits:
     opaque: Opaque | None = None
     rivals: Rivals | None = None
     compiler: Compiler | None = None
+    refusals: Refusals | None = None
     explain: Callable[[], str | None] = lambda: None
     """A sentence on the choice of kernels, if there is something to say."""
     flatten: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None

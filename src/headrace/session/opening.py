@@ -110,7 +110,10 @@ def _open(
     try:
         samples = setup.samples(router.traits.inputs) if router.traits.plain_reason is None else []
         recipe = Recipe(loaded.model, keywords["engine"], settings, lambda piece, model: resume(piece, Loaded(model)))
-        if (pieces := in_pieces(router, recipe)) is None:
+        pieces = in_pieces(router, recipe)
+        if (refusals := router.traits.refusals) is not None:
+            refusals.settle(is_cut=pieces is not None)
+        if pieces is None:
             resume(router, loaded, samples)
         else:
             router, whole = pieces, router

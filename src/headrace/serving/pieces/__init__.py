@@ -27,11 +27,13 @@ class Recipe(NamedTuple):
 def in_pieces(whole: Router, recipe: Recipe) -> "PiecesRouter | None":
     """A router to take this one's place, if its model needs a cut and gains by it. It has opened no piece yet."""
     traits, limits, settings = whole.traits, whole.table.limits, recipe.settings
-    if traits.capture_obstacle is None or not whole.options.graphs or limits.plain or limits.direct:
+    refusals = traits.refusals
+    is_refused = refusals is not None and refusals.in_model is not None  # It then has nothing to lose by a cut.
+    if not is_refused and (traits.capture_obstacle is None or not whole.options.graphs or limits.direct):
         return None
-    if traits.opaque or traits.is_seeded or traits.builds_each_shape or traits.weight_bytes > _MOST_WEIGHT_BYTES:
+    if limits.plain or traits.opaque or traits.is_seeded or traits.weight_bytes > _MOST_WEIGHT_BYTES:
         return None
-    if settings.get("fp16") or getattr(settings.get("inherited"), "tensorrt", None) is not None:
+    if (settings.get("fp16") and not refusals) or getattr(settings.get("inherited"), "tensorrt", None) is not None:
         return None  # both would choose other precisions for a piece than for the whole
     # A session of PyTorch's need never import ONNX.
     from headrace.models.onnx.cut import cut
@@ -40,8 +42,9 @@ def in_pieces(whole: Router, recipe: Recipe) -> "PiecesRouter | None":
 
     on_cpu = frozenset[str]() if traits.rivals else traits.made_on_the_cpu  # another engine may have those kernels
     try:
-        is_needed = traits.is_random or (isinstance(traits.rewriter, Rewriter) and traits.rewriter.needs_cut(on_cpu))
-        found = cut(recipe.model, on_cpu) if is_needed else None
+        is_needed = is_refused or traits.is_random
+        is_needed = is_needed or (isinstance(traits.rewriter, Rewriter) and traits.rewriter.needs_cut(on_cpu))
+        found = cut(recipe.model, on_cpu, refusals.of if refusals else None) if is_needed else None
     except Exception as error:  # which costs only speed
         log.debug("The model could not be cut.", exc_info=error)
         whole.notes.append(f"It could not be cut into pieces: the pass failed with {error!r}.")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.backends import SUBSTITUTE, engine_for
 from headrace.device.device import Device
 from headrace.device.tensor import Tensor
 from headrace.errors import ClosedError, InputError, ModelError, OutOfMemoryError
@@ -148,15 +149,16 @@ class Members:
             alone = replace(unnamed, graphs=False, memory_limit=None)
             return Router(model, Device("cpu"), alone, "onnxruntime", {"intra_op_num_threads": 1}, None)
         if piece.kind is Kind.EAGER:
-            return self._on_device(model, replace(unnamed, graphs=False))
+            compiles = engine_for(self._recipe.engine, model, self._device, self._recipe.settings) == "migraphx"
+            return self._on_device(model, replace(unnamed, graphs=False), SUBSTITUTE if compiles else None)
         if options.named and not piece.sizes:
             with suppress(InputError):  # the user's sizes hold for a piece that has the inputs which they name
                 return self._on_device(model, options)
         return self._on_device(model, unnamed)
 
-    def _on_device(self, model: Any, options: Options) -> Router:
+    def _on_device(self, model: Any, options: Options, engine: str | None = None) -> Router:
         recipe = self._recipe
-        return Router(model, self._device, options, recipe.engine, recipe.settings, None, self._budget.share)
+        return Router(model, self._device, options, engine or recipe.engine, recipe.settings, None, self._budget.share)
 
     def open_whole(self) -> Router:
         """It takes a second copy of the weights."""

@@ -66,7 +66,7 @@ class PiecesRouter(Router):
         is_small = self.traits.weight_bytes <= payoff.LARGEST_WEIGHTS
         if self.fallback is not None and is_small and not self.scheduler.only_in_warmup:
             calls: dict[str, Call] = {"on the CPU": backend.run_on_cpu}
-            if not whole.traits.replans:  # or a look could take seconds
+            if not (whole.traits.replans or whole.traits.refusals):  # or a look could take seconds
                 calls["on the device"] = backend.run
             self._payoff = payoff.Payoff(calls, self.scheduler.add_job)
         self.fallback = None
@@ -251,6 +251,10 @@ class PiecesRouter(Router):
         if self._payoff is not None and (ways := self._payoff.explain()) is not None:
             lines.append(ways)
         return "\n".join([*lines, *account.describe(self._cut.main, self._members, of_one)])
+
+    def stop_compiling(self) -> None:
+        for router in self._members.routers():
+            router.stop_compiling()
 
     def close(self) -> None:
         self.scheduler.close()  # first, since its jobs may run the whole model

@@ -22,6 +22,7 @@ class WholeBackend:
     ) -> None:
         """It keeps nothing of the router that it is made from."""
         self.traits = replace(whole.traits, rewriter=None, rivals=None, explain=lambda: None, replans=False)
+        self.traits = replace(self.traits, compiler=None, refusals=None)
         stand_in = SimpleNamespace(stream=whole.device.stream(), host_inputs=whole.backend.shared.host_inputs)
         self.shared = cast(Instance, stand_in)  # no request reaches it
         self._recipe, self._open_whole, self._tuning = recipe, open_whole, whole.backend.tuning()
@@ -41,6 +42,7 @@ class WholeBackend:
             if (backend := self._on_cpu) is None:
                 cpu, settings = Device("cpu"), {**self._recipe.settings, "session.force_spinning_stop": 1}
                 settings.pop("compile", None)
+                settings.pop("fp16", None)
                 backend = open_backend("onnxruntime", self._model(), cpu, cpu.own, settings, instances=False)
                 self._on_cpu = backend
         return backend.run(feed, outputs)

@@ -1,6 +1,6 @@
 """What decides each value of a graph, and which nodes that keeps out of a capture."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from enum import IntEnum
 
 import onnx_ir as ir
@@ -12,6 +12,8 @@ from headrace.models.onnx.specialise.infer import subgraphs, values_read_inside
 
 _HEAVY = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
 _REORDERING = {"TopK", "NonZero", "NonMaxSuppression", "Unique", "Compress"}
+Refuses = Callable[[ir.Node, bool], str | None]
+"""Why the engine does not take a node, given whether a request's values reach it."""
 
 
 class Source(IntEnum):
@@ -44,9 +46,9 @@ def is_heavy(node: ir.Node) -> bool:
 class Flow:
     """Follows the nodes of a model, which it must be shown in their order."""
 
-    def __init__(self, model: ir.Model, on_cpu: Set[str]) -> None:
+    def __init__(self, model: ir.Model, on_cpu: Set[str], refuses: Refuses | None = None) -> None:
         """`on_cpu` names the values that the engine cannot make on the device."""
-        self._opset, self._on_cpu = model.opset_imports.get("", 0), on_cpu
+        self._opset, self._on_cpu, self._refuses = model.opset_imports.get("", 0), on_cpu, refuses
         self.sources = {
             value: Source.GUARD if is_small(value) else Source.DATA
             for value in model.graph.inputs
@@ -66,7 +68,9 @@ class Flow:
         if graphs := list(subgraphs(node)):
             return self._visit_control(node, given, graphs)
         source, problem = self.source(given), None
-        if screen.draws_numbers(node) and not noise.is_off(node):
+        if self._refuses and (problem := self._refuses(node, source is Source.DATA)):
+            source = Source.DATA
+        elif screen.draws_numbers(node) and not noise.is_off(node):
             source = Source.DATA
             problem = None if noise.can_compute(node, self._opset) else screen.problem(node, set())
         elif node.op_type in ("Shape", "Size"):

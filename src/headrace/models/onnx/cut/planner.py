@@ -15,7 +15,7 @@ from onnx_ir.passes.common import InlinePass, NameFixPass
 from headrace.models.onnx import screen
 from headrace.models.onnx.cut import noise
 from headrace.models.onnx.cut.assemble import Part, assemble
-from headrace.models.onnx.cut.flow import Flow, Source, inside, is_heavy, reads
+from headrace.models.onnx.cut.flow import Flow, Refuses, Source, inside, is_heavy, reads
 from headrace.models.onnx.cut.hints import Hints
 from headrace.models.onnx.cut.steps import Block, Branch, Cut, Kind, Loop, Piece, Step
 from headrace.models.onnx.load import read
@@ -28,7 +28,7 @@ _LEAST_KERNELS = 3
 _SEQUENCES = {"SplitToSequence", "SequenceConstruct", "SequenceInsert", "SequenceErase", "Optional"}
 
 
-def cut(model: object, on_cpu: Set[str] = frozenset()) -> Cut | None:
+def cut(model: object, on_cpu: Set[str] = frozenset(), refuses: Refuses | None = None) -> Cut | None:
     """None if no piece would be worth capturing, or if the model as it is makes the only piece."""
     source, proto = read(model)
     whole = ir.from_proto(proto)
@@ -39,9 +39,9 @@ def cut(model: object, on_cpu: Set[str] = frozenset()) -> Cut | None:
     whole.graph.sort()
     NameFixPass()(whole)
     noise.infer_types(whole)
-    planner = _Planner(whole, on_cpu)
+    planner = _Planner(whole, on_cpu, refuses)
     while spread := planner.place(whole.graph):
-        planner = _Planner(whole, on_cpu, planner.flow.open_selections | spread)
+        planner = _Planner(whole, on_cpu, refuses, planner.flow.open_selections | spread)
     main = planner.block(whole.graph)
     pieces = list(main.pieces())
     is_whole = main.steps == pieces[:1] and not any(piece.seeds or piece.sizes for piece in pieces)
@@ -58,8 +58,10 @@ def _next(place: int, kind: int) -> int:
 class _Planner:
     """`place` goes forwards through the graph, and `block` then backwards, keeping only what is needed."""
 
-    def __init__(self, model: ir.Model, on_cpu: Set[str], open_selections: Iterable[ir.Node] = ()) -> None:
-        self._model, self.flow, self._hints = model, Flow(model, on_cpu), Hints(model)
+    def __init__(
+        self, model: ir.Model, on_cpu: Set[str], refuses: Refuses | None, open_selections: Iterable[ir.Node] = ()
+    ) -> None:
+        self._model, self.flow, self._hints = model, Flow(model, on_cpu, refuses), Hints(model)
         self.flow.open_selections = set(open_selections)
         self._order = {node: number for number, node in enumerate(model.graph.all_nodes())}
         self._places: dict[ir.Node, int] = {}
