@@ -80,7 +80,7 @@ def test_device_cpu_overrides_a_hard_coded_gpu(recwarn):
     assert session.get_providers() == CPU and requests(session) == 0 and not recwarn
 
 
-@pytest.mark.parametrize("keywords", [{"device": "tpu"}, {"lanes": 0}, {"options": {}}, {"engine": "migraphx"}])
+@pytest.mark.parametrize("keywords", [{"device": "tpu"}, {"lanes": 0}, {"options": {}}, {"engine": "tvm"}])
 def test_a_bad_argument_installs_nothing(keywords):
     with pytest.raises(hr.InputError):
         hr.install(**keywords)

@@ -30,7 +30,9 @@ CACHED = {"trt_engine_cache_enable": "True"}
         ([(TENSORRT, {"trt_cuda_graph_enable": 1}), CUDA, CPU], "own graphs"),
         ([(CUDA, {"user_compute_stream": "94001"}), CPU], "own stream"),
         ([(CUDA, {"gpu_external_alloc": "94001"}), CPU], "own allocator"),
-        (["MIGraphXExecutionProvider", CPU], "cannot put MIGraphX"),
+        ([MIGRAPHX, "ROCMExecutionProvider", CPU], None),
+        ([(MIGRAPHX, {"migraphx_int8_enable": 1}), CPU], "quantise"),
+        (["OpenVINOExecutionProvider", CPU], "cannot put OpenVINO"),
         ([CPU, CUDA], "runs on the CPU"),
     ],
 )
@@ -125,11 +127,12 @@ def test_a_clients_own_graph_or_stream_leaves_our_graphs_intact(own):
     del binding, theirs  # before its stream
 
 
-def test_an_amd_gpu_override_names_migraphx_and_is_checked():
+def test_an_amd_gpu_override_names_migraphx_and_is_checked(monkeypatch):
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [MIGRAPHX, CPU])
     amd = SimpleNamespace(driver=SimpleNamespace(kind="hip", is_host=False, index=1))
     named = choice.named_providers([(MIGRAPHX, {"migraphx_fp16_enable": 1}), CUDA], None)
     assert choice.replacement(named, None, amd) == {MIGRAPHX: {"migraphx_fp16_enable": "1", "device_id": "1"}, CPU: {}}
-    with pytest.raises(hr.DeviceError, match="could not load it; install MIGraphX"):
+    with pytest.raises(hr.DeviceError, match="could not load its MIGraphX"):
         choice.require_device(ort.InferenceSession(GEMM, providers=[CPU]), amd)
 
 

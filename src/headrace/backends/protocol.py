@@ -120,8 +120,9 @@ class Fuser(Protocol):
 class Compiler(Protocol):
     """For an engine that takes minutes over a program, and whose programs can be wrong."""
 
-    obstacle: str | None
-    """Why nothing can be captured from now on. Any new program can set it."""
+    @property
+    def obstacle(self) -> str | None:
+        """Why nothing can be captured from now on. Any new program can bring that about."""
 
     def prepare(self, rewritten: Any, feed: Mapping[str, Array]) -> Future[None]:
         """Compile and check, on another thread, what an instance needs for this request."""

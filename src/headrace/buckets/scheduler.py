@@ -323,7 +323,7 @@ class Scheduler:
         obstacle = None if key.masked or key.guards else self._traits.capture_obstacle
         bucket.refuse(str(error) if obstacle in (None, str(error)) else f"{obstacle} ({error})")
         blames_sample = not has_values(key.shapes) or (isinstance(error, RewriteError) and error.blames_sample)
-        if not (key.masked and blames_sample):
+        if not (blames_sample and (key.masked or self._traits.compiler)):
             self._refused = [*self._refused[-16:], key]
         alike = [other for other in self._refused if other.masked == key.masked]
         graphs = [other.key for other in table.built if other.refusal is None]

@@ -2,15 +2,17 @@
 
 import os
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.backends.migraphx.library import describe
+from headrace.backends.migraphx import backend, substitute  # noqa: F401
+from headrace.backends.migraphx.library import describe, load
 from tests.engines.migraphx.cases import DENSE, on_standin, rows
 from tests.engines.migraphx.library import LATEST, build
-from tests.models import add_one, assert_same, model, plain
+from tests.models import assert_same, model, plain
 
 REF = {"target": "ref"}
 UNKNOWN = model("(float[n, 4] x) => (float[n, 4] y) { a = Relu(x)  b = Add(a, x)  [third] c = Cos(b)  y = Relu(c) }")
@@ -64,8 +66,21 @@ def test_bad_options(keywords, complaint):
         hr.Session(DENSE, "cpu", **{"engine": "migraphx"} | keywords)
 
 
-def test_a_missing_operator_is_named_at_once(start):
-    with pytest.raises(hr.ModelError, match=r"lacks the operator 'Cos'; try a newer MIGraphX.*device='cpu'"):
+def test_a_missing_operator_is_named_at_once_with_a_fix_for_the_device(start, device):
+    fix = "leave out options..target" if device.driver.is_host else "install PyTorch's ROCm build.*device='cpu'"
+    with pytest.raises(hr.ModelError, match=f"lacks the operator 'Cos'; .*{fix}"):
+        start(UNKNOWN)
+
+
+@on_standin
+def test_a_pytorch_that_cannot_use_the_gpu_is_named_too(start, monkeypatch):
+    def refuse(*_, **__):
+        raise hr.DeviceError("PyTorch 2.9 cannot use hip:0; install a build for that GPU")
+
+    monkeypatch.setattr(substitute, "LoweredBackend", refuse)
+    monkeypatch.setattr(substitute.loading, "may_use_a_gpu", lambda: True)
+    monkeypatch.setattr(substitute.loading, "import_in_background", lambda: SimpleNamespace(result=lambda: None))
+    with pytest.raises(hr.ModelError, match=r"'Cos'; PyTorch cannot take it either \(PyTorch 2.9 cannot use hip:0\)"):
         start(UNKNOWN)
 
 
@@ -74,7 +89,7 @@ def test_a_version_that_lists_no_operators_names_it_at_the_first_compile(start, 
     session = start(UNKNOWN)
     parses = []
     for _ in range(2):
-        with pytest.raises(hr.EngineError, match=r"the operator Cos 'third'.*try a newer MIGraphX"):
+        with pytest.raises(hr.EngineError, match=r"the operator Cos 'third'.*Unknown operator: Cos.*a newer MIGraphX"):
             session.run(rows(2))
         parses += fake.counts("parse")
     assert parses[0] == parses[1]
@@ -110,13 +125,14 @@ def test_explain_names_the_operator_for_which_the_cpu_goes_on_answering(start, i
 )
 def test_what_migraphx_would_get_wrong_is_refused(install, graph, complaint):
     install(2014000)
-    with pytest.raises(hr.ModelError, match=f"{complaint}.*device='cpu'"):
+    with pytest.raises(hr.ModelError, match=f"{complaint}.*run it on ONNX Runtime"):
         hr.Session(model(graph), "cpu", options=REF)
 
 
-def test_an_output_of_another_type_is_never_reinterpreted(start):
-    with pytest.raises(hr.EngineError, match="gives 'y' as float32, not int32"):
-        start(model("(float[n, 4] x) => (int32[n, 4] y) { y = Relu(x) }")).run(rows(2))
+def test_an_output_of_another_type_is_never_reinterpreted(start, monkeypatch):
+    monkeypatch.setitem(load().type_names, 4, "int32")
+    with pytest.raises(hr.EngineError, match="gives 'y' as int32, not float32"):
+        start(DENSE).run(rows(2))
 
 
 def test_inputs_that_disagree_are_blamed_and_the_next_request_works(start):
@@ -127,18 +143,15 @@ def test_inputs_that_disagree_are_blamed_and_the_next_request_works(start):
     assert (session.run({"a": three, "b": three})["y"] == 2).all()
 
 
-def test_without_onnx_runtime_the_device_answers_everything(start, monkeypatch):
-    monkeypatch.setitem(sys.modules, "headrace.backends.ort", None)
-    session = start(add_one(), cold="auto", buckets={"n": [4]})
-    for _ in range(2):
-        assert_same(session.run(rows(3)), plain(add_one())(rows(3)))
-        session.warmup(rows(3))
-    assert [session.stats()[key] for key in ("cpu_runs", "replays", "padded")] == [0, 1, 1]
+def test_without_onnx_runtime_nothing_could_be_checked(start, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    for name in ("migraphx.backend", "migraphx.gate", "migraphx.substitute", "ort.on_cpu", "ort.instance"):
+        monkeypatch.delitem(sys.modules, f"headrace.backends.{name}")
+    with pytest.raises(hr.DeviceError, match=r"onnxruntime is not installed.*`rocm` extra"):
+        start(DENSE)
 
 
 @pytest.mark.hip
 def test_onnx_runtime_is_refused_on_an_amd_gpu():
     with pytest.raises(hr.DeviceError, match="takes no stream of ours; use engine='migraphx'"):
         hr.Session(DENSE, "hip:0", engine="onnxruntime")
-    with pytest.raises(hr.DeviceError, match="no MIGraphX provider"):
-        hr.InferenceSession(DENSE, headrace={"device": "hip:0"})

@@ -52,8 +52,31 @@ def test_every_route_gives_onnx_runtimes_result(start, trap):
     check_routes(start(TRAPS[trap]), TRAPS[trap], lambda seed: rows(3, seed))
 
 
-def test_an_empty_batch(start):
-    assert_same(start(DENSE).run(rows(0)), plain(DENSE)(rows(0)))
+EMPTY = {
+    "a batch": (DENSE, rows(0)),
+    "an output that is a view": (TRAPS["outputs with no parameter"], rows(0)),
+    "a sum of nothing": (TRAPS["a scalar"], rows(0)),
+    "only the output": (model("(float[n, 4] x) => (float[n, 0] y) { y = MatMul(x, w) }", w=floats(4, 0)), rows(2)),
+}
+
+
+@pytest.mark.parametrize("case", EMPTY)
+def test_empty_tensors_work_on_every_route_and_need_no_compile(start, fake, device, case):
+    source, feed = EMPTY[case]
+    session = start(source)
+    for _ in range(2):
+        assert_same(session.run(feed), plain(source)(feed))
+        assert_same(session.run({"x": device.upload(feed["x"])}, to="device"), plain(source)(feed))
+        session.warmup(feed)
+    assert not fake.deeds("compile")
+
+
+def test_empty_requests_leave_the_graphs_of_others_alone(start):
+    source = model("(float[n, t] x) => (float[n, t] y) { y = Relu(x) }")
+    session = start(source, buckets=None)
+    session.warmup(*({"x": floats(0, width)} for width in range(1, 6)), rows(2))
+    assert_same(session.run(rows(2)), plain(source)(rows(2)))
+    assert session.stats()["replays"] == 1, session.explain()
 
 
 def test_an_unused_input_vanishes_and_a_scalar_input_has_no_rank(start):

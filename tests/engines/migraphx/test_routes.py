@@ -1,6 +1,6 @@
 """When programs are compiled, loaded and freed, and who answers meanwhile."""
 
-import threading
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +12,7 @@ from headrace.device.stream import no_capture
 from headrace.drivers import rocm
 from tests.engines.migraphx.cases import DENSE, on_standin, rows
 from tests.hip import standin
-from tests.models import assert_same, counted, plain
+from tests.models import GEMM, assert_same, counted, open_session, plain
 from tests.watched import open_device
 
 EXPECTED = plain(DENSE)
@@ -33,12 +33,12 @@ def test_a_bucket_is_compiled_once_and_each_lane_loads_a_program_of_its_own(star
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda seed: check(session, 1 + seed % 8, seed), range(32)))
     assert [session.stats()[key] for key in ("replays", "padded", "buckets", "lanes")] == [32, 24, 2, 3]
-    assert fake.counts("compile", "load") == [2, 4]  # a padded bucket is checked against the CPU
+    assert fake.counts("compile", "load") == [2, 8]  # one load of each is for its check
     assert all(deed["exhaustive"] and not deed["fast_math"] for deed in fake.deeds("compile"))
 
 
 @on_standin
-def test_the_cpu_answers_while_the_builder_compiles_without_the_gil(start, fake):
+def test_the_cpu_answers_while_a_worker_compiles(start, fake):
     session = start(DENSE, cold="auto", buckets=None)
     with fake.setting("holds_compiles"):
         check(session, 2), check(session, 2)
@@ -50,8 +50,7 @@ def test_the_cpu_answers_while_the_builder_compiles_without_the_gil(start, fake)
         assert "14 on the CPU" in session.explain() and "being built" in session.explain()
     session.warmup()
     assert counted(session, lambda: check(session, 2))["replays"] == 1
-    builder = next(thread for thread in threading.enumerate() if thread.name == "headrace-builder")
-    assert {deed["thread"] for deed in fake.deeds("compile") + fake.deeds("load")} == {builder.native_id}
+    assert os.getpid() not in {deed["process"] for deed in fake.deeds("parse") + fake.deeds("compile")}
 
 
 @on_standin
@@ -85,16 +84,43 @@ def test_the_shared_instance_keeps_few_programs_and_compiles_none_twice(start, f
     for count in [*range(1, 7)] * 2:
         check(session, count)
         assert fake.live_programs - before <= MOST_PROGRAMS
-    assert fake.counts("compile", "load") == [6, 6]
+    assert fake.counts("compile", "load") == [6, 18]  # the first time, also for its check
 
 
-def test_a_compile_that_a_capture_spoiled_is_tried_again(start, fake):
-    with fake.setting("failing_compiles", 1):
+def test_a_load_that_a_capture_spoiled_is_tried_again(start, fake):
+    with fake.setting("fails_one_load"):
         check(start(DENSE), 2)
+
+
+def test_a_compile_that_failed_gives_its_reason_and_is_tried_again(start, fake):
     session = start(DENSE)
-    with fake.setting("failing_compiles", 2), pytest.raises(hr.EngineError, match="migraphx_program_compile"):
+    with fake.setting("fails_compiles"), pytest.raises(hr.EngineError, match=r"program_compile.*out of memory"):
         session.run(rows(2))
     check(session, 2)
+
+
+def test_a_crash_costs_only_that_shape_and_is_not_repeated(start, fake):
+    session = start(DENSE, graphs="warmup")
+    for _ in range(2):
+        with fake.setting("crashes_compiles"), pytest.raises(hr.EngineError, match=r"crashed \(Aborted\): Assertion"):
+            session.run(rows(2))
+    check(session, 3)
+    assert fake.counts("start_compile") == [2]
+
+
+def test_a_long_compile_holds_up_neither_other_builds_nor_closing(start, fake):
+    slow, other = start(DENSE, buckets=None), open_session(GEMM, hr.Device("cpu"))
+    with ThreadPoolExecutor(2) as threads, fake.setting("holds_compiles"), other:
+        warming = threads.submit(slow.warmup, rows(2))
+        wait_for_a_compile(fake)
+        waiting = slow.submit(rows(3))
+        wait_for_a_compile(fake, 2)
+        other.warmup(rows(2))
+        assert other.stats()["buckets"] == 1 and not warming.done()
+        slow.close()
+        assert_same(waiting.result(), EXPECTED(rows(3)))  # from the CPU
+        assert isinstance(warming.exception(), hr.ClosedError | None)
+        assert not any(os.path.exists(f"/proc/{deed['process']}") for deed in fake.deeds("start_compile"))
 
 
 @on_standin
@@ -152,16 +178,16 @@ def test_with_no_keywords_an_onnx_model_runs_on_migraphx(fake):
 def test_the_reference_target_takes_the_engines_own_call(fake):
     with hr.Session(DENSE, "cpu", options={"target": "ref"}) as session:
         check(session, 2), check(session, 2, seed=1)
-        assert session.stats()["plain_runs"] == 2 and fake.counts("compile", "run") == [1, 2]
+        assert session.stats()["plain_runs"] == 2 and fake.counts("compile") == [1]
 
 
 def test_closing_does_not_wait_for_a_run_that_waits_to_free_a_program(start):
     engine = start(DENSE).router.backend
-    for count in range(MOST_PROGRAMS):
-        engine.run(rows(count + 1), ["y"])
+    for count in (9, *range(1, MOST_PROGRAMS + 1)):
+        engine.run(rows(count), ["y"])
     with ThreadPoolExecutor(1) as thread, no_capture:  # as a session's `close` holds it
         future = thread.submit(engine.run, rows(9), ["y"])
-        while len(engine.shared._programs) == MOST_PROGRAMS and not future.done():
+        while len(engine.shared._programs._programs) == MOST_PROGRAMS and not future.done():
             time.sleep(0.001)
         engine.close()
     assert_same({"y": future.result()[0]}, EXPECTED(rows(9)))

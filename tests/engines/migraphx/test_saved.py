@@ -10,6 +10,7 @@ import pytest
 
 import headrace as hr
 from headrace.backends.migraphx import store
+from headrace.backends.migraphx.compiles import Compiles
 from headrace.backends.migraphx.store import Store
 from tests.engines.migraphx.cases import DENSE, DENSE_GRAPH, WEIGHTS, on_standin, rows
 from tests.models import assert_same, model, plain
@@ -65,7 +66,7 @@ def test_another_version_compiles_again(compiles, install):
     compiles()
     older = install(2015000)
     compiles()
-    assert older.counts("compile", "load") == [1, 0]
+    assert older.counts("compile") == [1]
 
 
 @on_standin
@@ -95,7 +96,7 @@ def test_a_sound_file_outlives_a_failed_load(compiles, tmp_path, monkeypatch):
     compiles()
     [path] = (tmp_path / "saved").iterdir()
     monkeypatch.setattr(Store, "_read", fail)
-    monkeypatch.setattr(Store, "_compile", fail)
+    monkeypatch.setattr(Compiles, "run", fail)
     with pytest.raises(hr.EngineError, match="out of memory"):
         compiles()
     assert path.exists()

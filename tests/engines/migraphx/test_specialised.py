@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from headrace.backends.migraphx.model import Model
-from tests.engines.migraphx.cases import DENSE, WIDE, WIDE_GRAPH, columns, rows
+from tests.engines.migraphx.cases import DENSE, WIDE, WIDE_GRAPH, columns, on_standin, rows
 from tests.models import assert_same, floats, model, plain
 
 BRANCHING = model(
@@ -64,7 +64,22 @@ def test_the_passes_read_external_weights_from_beside_the_model(start, tmp_path,
 
 def test_an_operator_that_only_the_masks_need_costs_only_the_padding(start, monkeypatch):
     session = start(WIDE, buckets={"t": [16]})
-    monkeypatch.setattr(Model, "_problem", lambda _: "it lacks the operator 'Where'")
+    monkeypatch.setattr(Model, "lack", lambda _: "it lacks the operator 'Where'")
     session.warmup(columns(2, 11))
     assert_same(session.run(columns(2, 11)), plain(WIDE)(columns(2, 11)))
     assert [session.stats()[key] for key in ("replays", "padded")] == [1, 0] and "'Where'" in session.explain()
+
+
+@on_standin
+def test_a_few_programs_serve_all_widths_of_a_line_of_text(start, fake):
+    """A recogniser in small: strided convolutions, a mean over the whole line, and a Softmax for each column."""
+    graph = """(float[1, 1, 4, width] x) => (float[1, 3, 1, columns] y) {
+        a = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, first)  b = Relu(a)
+        mean = ReduceMean(b)  c = Add(b, mean)  d = Conv<pads = [0, 1, 0, 1]>(c, second)  y = Softmax<axis = 1>(d) }"""
+    source = model(graph, first=floats(2, 1, 3, 3), second=floats(3, 2, 2, 3))
+    session, expected = start(source, cold="auto"), plain(source)
+    lines = [{"x": floats(1, 1, 4, width)} for width in np.random.default_rng(0).permutation(range(40, 200))]
+    session.warmup(*lines)
+    for line in lines:
+        assert_same(session.run(line), expected(line))
+    assert session.stats()["replays"] == len(lines) and len(fake.deeds("compile")) <= 6, session.explain()

@@ -1,6 +1,6 @@
 """One ONNX model's share of PyTorch: its weights, and the instances that use them. Importing this imports PyTorch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -31,7 +31,7 @@ class LoweredModel:
             return view(tensor, where) if tensor is not None and tensor.device == device else None
 
         self._weights, self._stream = Weights(where, lend), device.stream()
-        self._any_shape_on = lambda stream: AnyShape(
+        self._any_shape_on: Callable[[Stream], AnyShape] = lambda stream: AnyShape(
             self._lower(optimised.model, ANY_SHAPE), reference, stream, self._target
         )
         self.any_shape = self._any_shape_on(self._stream)

@@ -12,24 +12,26 @@ from headrace.backends.migraphx.instance import MOST_PROGRAMS, MigraphxInstance,
 from headrace.backends.migraphx.library import HAS_BF16, KEEPS_64_BITS, USES_OUR_STREAM, load
 from headrace.backends.migraphx.model import Model, shapes_of
 from headrace.backends.migraphx.narrowing import narrowing
+from headrace.backends.migraphx.refusals import Refusals
 from headrace.backends.migraphx.settings import check_settings
 from headrace.backends.migraphx.store import Store
 from headrace.backends.migraphx.substitute import Substitute
+from headrace.backends.ort.inherited import Inherited
 from headrace.backends.protocol import Backend, Call, Instance, Traits, Tuning
 from headrace.device.device import Device
 from headrace.device.pool import Pools
 from headrace.device.stream import Stream
-from headrace.errors import ClosedError, DeviceError, ModelError
+from headrace.errors import ClosedError, DeviceError
 from headrace.models.onnx import screen
 from headrace.models.onnx.load import read, weight_bytes
 from headrace.models.onnx.rewriter import Rewriter, declared_axes, with_small_weights
 from headrace.models.onnx.specialise import Specialised
 
 
-def open_migraphx(model: object, device: Device, pools: Pools, options: Mapping[str, Any]) -> Backend:
+def open_migraphx(model: object, device: Device, pools: Pools, options: Mapping[str, Any], is_wanted: bool) -> Backend:
     """Or PyTorch's backend, if the graph alone shows that MIGraphX must not have it."""
-    backend = MigraphxBackend(model, device, pools, options)
-    if (torch := backend.substitute.hand_over()) is None:
+    backend = MigraphxBackend(model, device, pools, options, is_wanted)
+    if (torch := backend.substitute.hand_over(backend.traits.refusals)) is None:
         return backend
     backend.close()
     return torch
@@ -38,17 +40,25 @@ def open_migraphx(model: object, device: Device, pools: Pools, options: Mapping[
 class MigraphxBackend:
     """A model on MIGraphX, with the programs that have been compiled for it."""
 
-    def __init__(self, model: object, device: Device, pools: Pools, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: object, device: Device, pools: Pools, options: Mapping[str, Any], is_wanted: bool
+    ) -> None:
+        """Unless MIGraphX `is_wanted`, the model goes straight to its substitute."""
+        options = dict(options)
+        inherited = {"inherited": options.pop("inherited")} if isinstance(options.get("inherited"), Inherited) else {}
         settings, library = check_settings(options, device), load()
         if settings.bf16 and library.version < HAS_BF16:
             raise DeviceError(f"options['bf16'] needs MIGraphX 2.13 (ROCm 7.0), not {library.name}; use 'fp16'")
         source, proto = read(model)
         self._model = parsed = Model(library, source, proto)
         ir.external_data.set_base_dir(parsed.graph.graph, parsed.weights_folder or "")
-        self.substitute = substitute = Substitute(parsed, library.name, device, pools)
-        if (refusal := parsed.lack() or parsed.misreading()) is not None:
-            if not substitute.take_over_on_gpu(refusal):
-                raise ModelError(f"{library.name} cannot run {source.label}: {refusal}; {substitute.fix}")
+        self.substitute = substitute = Substitute(parsed, library.name, device, pools, inherited)
+        for client in inherited.values():  # The drop-in describes the model by this session.
+            client.check(proto)
+            substitute.cpu.load()
+        refusals = Refusals(parsed, substitute) if is_wanted else None
+        if not is_wanted:
+            substitute.take_over("this piece's shapes follow its values, and each would need a compile", warns=False)
         elif not device.driver.is_host and (loss := narrowing(parsed.graph, library.version >= KEEPS_64_BITS)):
             substitute.take_over(loss)
         self._rewriter = Rewriter(lambda: with_small_weights(parsed.graph, source))
@@ -68,8 +78,11 @@ class MigraphxBackend:
             capture_obstacle=substitute.obstacle or self._obstacle or screen.capture_obstacle(parsed.graph),
             replans=is_used,
             builds_each_shape=True,
+            is_random=screen.is_random(parsed.graph),
+            is_seeded=screen.is_seeded(parsed.graph),
             rewriter=self._rewriter if is_used else None,
             compiler=self._gate if is_used else None,
+            refusals=refusals,
             explain=substitute.explain,
         )
         self._shared, self._closed = self._guarded(device.stream()), False

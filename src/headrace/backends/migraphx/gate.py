@@ -113,7 +113,7 @@ class Gate:
             self._substitute.take_over(str(error))
             self._recalls = True
         except Refused as error:
-            if not self._substitute.take_over_on_gpu(str(error)):
+            if not self._substitute.take_over(str(error), only_on_gpu=True):
                 raise EngineError(f"{error}; {self._substitute.fix}") from None
 
     def _admit_rewritten(self, rewritten: Specialised, feed: Arrays) -> None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -147,6 +147,7 @@ class Library:
         self.call("program_parameter_shapes_names", names, shapes)
         return {name: self.get("program_parameter_shapes_get", shapes, name) for name in names}
 
+    @cached_property
     def operators(self) -> set[str] | None:
         """The ONNX operators that it parses, if it tells."""
         if self.version < _LISTS_OPERATORS:

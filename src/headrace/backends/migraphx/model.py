@@ -42,22 +42,23 @@ class Model:
 
     def lack(self) -> str | None:
         """An operator or a type that MIGraphX does not have."""
-        if (known := self._library.operators()) is not None:
-            operators = {node.op_type for node in screen.nodes(self.graph) if node.op_type not in _PADDED_OUTPUT}
-            if lacking := sorted(operators - known):
-                return f"it lacks the operator {format_names(lacking)}"
+        if lacking := sorted({node.op_type for node in screen.nodes(self.graph) if self._lacks(node)}):
+            return f"it lacks the operator {format_names(lacking)}"
         return plain_reason((*self.inputs, *self.outputs))
 
     def misreading(self) -> str | None:
-        """An operator that it takes without complaint, and for which it gives other results than ONNX defines."""
-        for node, varying in screen.on_data(self.graph.graph):
-            if screen.draws_numbers(node):
-                return f"{screen.label(node)} would not draw new numbers on each run"
-            if node.op_type == "Loop":
-                return f"{screen.label(node)} would be cut or padded to a fixed number of turns"
-            if varying and node.op_type in _PADDED_OUTPUT:
-                return f"the output of {screen.label(node)} would be padded to a fixed size"
-        return None
+        found = (_misreading(node, bool(varying)) for node, varying in screen.on_data(self.graph.graph))
+        return next(filter(None, found), None)
+
+    def refusal_of(self, node: ir.Node, on_data: bool) -> str | None:
+        if (misreading := _misreading(node, on_data)) is not None:
+            return f"in MIGraphX, {misreading}"
+        return f"MIGraphX lacks the operator {node.op_type!r}" if self._lacks(node) else None
+
+    def _lacks(self, node: ir.Node) -> bool:
+        """One that it would misread needs a cut in any version."""
+        known = self._library.operators
+        return known is not None and node.op_type not in known and _misreading(node, True) is None
 
     @cached_property
     def decides_at_run_time(self) -> bool:
@@ -91,6 +92,17 @@ class Model:
         for tensor in [tensor for tensor in proto.graph.initializer if tensor.name in overridden]:
             proto.graph.initializer.remove(tensor)
         return proto
+
+
+def _misreading(node: ir.Node, on_data: bool) -> str | None:
+    """MIGraphX takes these without complaint, and gives other results than ONNX defines."""
+    if screen.draws_numbers(node):
+        return f"{screen.label(node)} would not draw new numbers on each run"
+    if node.op_type == "Loop":
+        return f"{screen.label(node)} would be cut or padded to a fixed number of turns"
+    if on_data and node.op_type in _PADDED_OUTPUT:
+        return f"the output of {screen.label(node)} would be padded to a fixed size"
+    return None
 
 
 def _prepared(proto: onnx.ModelProto) -> onnx.ModelProto:

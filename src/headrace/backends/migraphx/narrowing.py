@@ -82,10 +82,8 @@ def narrowing(model: ir.Model, keeps_most: bool) -> str | None:
                 rounded.update(node.outputs)
         if is_rounded and varying and not _tolerates(op, len(large), to):
             return f"{screen.label(node)} would round integers above 2^24, since it computes them in float32"
-    for graph in model.graphs():
-        if (value := next((value for value in graph.outputs if value in rounded), None)) is not None:
-            return f"integers above 2^24 would be rounded to float32 on their way to {value.name!r}"
-    return None
+    name = next((value.name for graph in model.graphs() for value in graph.outputs if value in rounded), None)
+    return name and f"integers above 2^24 would be rounded to float32 on their way to {name!r}"
 
 
 def _operands(node: ir.Node, inputs: list[ir.Value]) -> list[ir.Value]:

@@ -1,6 +1,6 @@
 """Respell what MIGraphX is known to get wrong, with the same results. A program's check finds the rest."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -71,7 +71,7 @@ class _Speller:
             # The pass that merges the two sees only a direct neighbour.
             node.replace_input_with(0, self._add("Max", node.inputs[0], node.inputs[0]))
 
-    def _add(self, op_type: str, *inputs: ir.Value | Sequence[int] | int | None, **attributes: Any) -> ir.Value:
+    def _add(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
         """A new node before the present one. Numbers become constants."""
         values = [each if isinstance(each, ir.Value | None) else self._numbers(each) for each in inputs]
         node = ir.node(op_type, values, attributes, outputs=[ir.Value(name=next(self._names))])
