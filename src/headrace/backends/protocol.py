@@ -127,6 +127,9 @@ class Compiler(Protocol):
     def prepare(self, rewritten: Any, feed: Mapping[str, Array]) -> Future[None]:
         """Compile and check, on another thread, what an instance needs for this request."""
 
+    def would_compile(self, feed: Mapping[str, Any]) -> bool:
+        """Whether the shared instance would have to, for these shapes."""
+
     def recalls(self) -> bool:
         """True once, after a wrong program has cast doubt on those that serve already."""
 

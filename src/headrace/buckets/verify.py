@@ -3,15 +3,11 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-import numpy as np
-
 from headrace.backends.protocol import Backend, Call
 from headrace.errors import EngineError
 from headrace.runtime.pending import Results
-from headrace.shapes.compare import OTHER_KERNELS, agree, is_near
+from headrace.shapes.compare import OTHER_KERNELS, agree, is_mostly_near, is_near
 from headrace.shapes.specs import Array
-
-_MOST_FLIPPED = 0.01
 
 
 def first_difference(actual: Results, expected: Results, slack: float) -> str | None:
@@ -39,7 +35,7 @@ class Reference:
 
         A deep model can magnify rounding past any fixed bound. The engine's CPU and device answers then differ too.
         """
-        flipped = [name for name in self._may_flip if _is_mostly_near(actual[name], self.results[name])]
+        flipped = [name for name in self._may_flip if is_mostly_near(actual[name], self.results[name])]
         actual = actual | {name: self.results[name] for name in flipped}
         if (name := first_difference(actual, self.results, OTHER_KERNELS)) is None:
             return None
@@ -49,9 +45,3 @@ class Reference:
                 (name for name in self._names if not is_near(actual[name], self.results[name], other[name])), None
             )
         return name
-
-
-def _is_mostly_near(actual: Array, expected: Array) -> bool:
-    if actual.shape != expected.shape or np.isnan(actual).any():
-        return False
-    return bool((~np.isclose(actual, expected, 1e-2, 1e-2)).sum() <= _MOST_FLIPPED * expected.size)

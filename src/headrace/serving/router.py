@@ -38,6 +38,7 @@ from headrace.runtime.prepared import prepare
 from headrace.runtime.request import Request, Want, snapshot
 from headrace.runtime.route import Limits, Route
 from headrace.runtime.stopwatch import Stopwatch
+from headrace.serving.compiling import built_plan
 from headrace.serving.splitting import in_parts
 
 _AGING_MASK = 4096 - 1
@@ -177,6 +178,8 @@ class Router:
             if mask.hides_a_whole_row(request.values):
                 plan = self.table.exact(plan)
         if (route := plan.routes[request.is_host_to_host]) is not _REPLAY or plan.split:
+            if self._waits_for_a_compile(plan, route, request) and (built := built_plan(self, plan, request.values)):
+                return self._run(built, request)
             slower = self._run_without_graph(plan, route, request)
             slower.route = route
             return slower
@@ -193,6 +196,14 @@ class Router:
                 timings = plan.bucket.timings
                 plan.prepared[request.want] = prepare(program, plan.placement, request.want, self.pools, timings)
         return pending
+
+    def _waits_for_a_compile(self, plan: Plan, route: Route, request: Request) -> bool:
+        """On this thread. Other requests from the host are answered by the CPU, or first go to a worker."""
+        if (compiler := self.traits.compiler) is None or plan.compiled is not None or route is Route.PLAIN:
+            return False
+        if not request.blocks and not request.on_device and request.caller_stream is None:
+            return False
+        return (self.fallback is None or not request.is_host_to_host) and compiler.would_compile(self._feed(request))
 
     def _replan(self, plan: Plan, request: Request) -> Plan:
         """Its bucket was evicted as the request came."""

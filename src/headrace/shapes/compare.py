@@ -19,6 +19,7 @@ _LEAST_SENTINEL, _GAP = 100, 30
 """A sentinel is at least this large, and this many times larger than the largest ordinary value."""
 _MOST_NOISE = 3
 """Times the difference between two of the engine's own answers."""
+_MOST_FLIPPED = 0.01
 _LEAST_SLICE = 8
 """Fewer values than this say too little about the size of their kind."""
 
@@ -82,6 +83,13 @@ def is_near(actual: Array, first: Array, second: Array) -> bool:
     if is_exact(first):
         return bool((actual != first).sum() <= _MOST_NOISE * (second != first).sum())
     return difference(actual, first) <= _MOST_NOISE * difference(second, first) < np.inf
+
+
+def is_mostly_near(actual: Array, expected: Array) -> bool:
+    """For labels, a few of which rounding may flip."""
+    if actual.shape != expected.shape or np.isnan(actual).any():
+        return False
+    return bool((~np.isclose(actual, expected, 1e-2, 1e-2)).sum() <= _MOST_FLIPPED * expected.size)
 
 
 def blind_output(one: Mapping[str, Array], other: Mapping[str, Array]) -> str | None:
