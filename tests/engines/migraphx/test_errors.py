@@ -129,10 +129,10 @@ def test_what_migraphx_would_get_wrong_is_refused(install, graph, complaint):
         hr.Session(model(graph), "cpu", options=REF)
 
 
-def test_an_output_of_another_type_is_never_reinterpreted(start, monkeypatch):
+def test_an_output_of_another_type_is_never_reinterpreted(start, monkeypatch, caplog):
     monkeypatch.setitem(load().type_names, 4, "int32")
-    with pytest.raises(hr.EngineError, match="gives 'y' as int32, not float32"):
-        start(DENSE).run(rows(2))
+    assert_same(start(DENSE).run(rows(2)), plain(DENSE)(rows(2)))
+    assert "gives 'y' as int32, not float32" in caplog.text
 
 
 def test_inputs_that_disagree_are_blamed_and_the_next_request_works(start):

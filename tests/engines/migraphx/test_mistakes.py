@@ -1,7 +1,6 @@
 """What MIGraphX 2.15 gets wrong. The test library makes the same mistakes."""
 
 import logging
-from functools import cache
 
 import numpy as np
 import onnx
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 import headrace as hr
 from headrace.backends.lowered import loading
 from headrace.backends.migraphx import model as migraphx_model
-from headrace.backends.migraphx.check import Check
+from headrace.backends.migraphx.check import Check, Leeway
 from headrace.backends.migraphx.narrowing import narrowing
 from headrace.models.onnx.suit_migraphx import suit
 from tests.engines.migraphx.cases import on_standin, rows
@@ -146,17 +145,28 @@ def test_pytorch_takes_over_where_it_is_installed(start, device, monkeypatch, ca
     for _ in range(2):
         assert_same(session.run({"x": device.upload(rows(3)["x"])}), plain(source)(rows(3)))
         session.warmup(rows(3))
+    is_early = operator == "Sin" and buckets is not None  # The first request waits for its bucket.
     [warning] = warnings(caplog)
     assert "runs on PyTorch's kernels" in warning and warning in session.explain()
-    assert [session.stats()[key] for key in ("replays", "padded")] == [1, bool(buckets)], session.explain()
+    assert [session.stats()[key] for key in ("replays", "padded")] == [1 + is_early, (1 + is_early) * bool(buckets)], (
+        session.explain()
+    )
 
 
 def test_rounding_that_the_model_magnifies_is_no_mistake():
     def chaotic(error):
         return lambda feed: {"y": np.sin(feed["x"].astype(float) * 1e6 * (1 + error)).astype("f")}
 
-    assert Check(chaotic(0), {"x": floats(64)}, (), False).fault(chaotic(1e-7)) is None
-    assert Check(dict, {"x": floats(64)}, (), False).fault(lambda feed: {"x": feed["x"] * 1.1})
+    assert Check(chaotic(0), {"x": floats(64)}, (), Leeway()).fault(chaotic(1e-7)) is None
+    assert Check(dict, {"x": floats(64)}, (), Leeway()).fault(lambda feed: {"x": feed["x"] * 1.1})
+
+
+def test_a_rare_label_may_flip_but_not_many():
+    def labels(flipped):
+        return lambda _: {"y": (np.arange(4000) < flipped).astype(np.int64)}
+
+    check = Check(labels(0), {"x": floats(4)}, (), Leeway())
+    assert check.fault(labels(2)) is None and check.fault(labels(20))
 
 
 def assert_suited_the_same(source, feed):
@@ -174,6 +184,10 @@ def test_a_pad_is_respelled_with_the_same_result(pads, mode, data):
     source, feed = case(f'{nodes}  y = Pad<mode = "{mode}">(x, by{rest})', floats(4, 5), given=pads, axes=[-1, 0])
     operators = [node.op_type for node in assert_suited_the_same(source, feed).graph.node]
     assert ("Slice" in operators) == (min(pads) < 0 or "Identity" in nodes)
+
+
+def test_a_cut_may_reach_into_the_padding():
+    assert_suited_the_same(*case("y = Pad(x, by)", [1, 2], by=[-3, 2]))
 
 
 @settings(max_examples=20)
@@ -206,7 +220,9 @@ def test_what_needs_no_respelling_keeps_its_saved_programs():
     assert suit(proto) is proto
 
 
-@cache
+BRANCH = "g () => (int64[n] r) { r = Identity(x) }"
+
+
 def on_integers(nodes, kind):
     weights = {"one": np.int64(1), "big": np.int64(2**40), "table": floats(9), "axis": np.int64(0)}
     weights |= {"start": np.int64([0]), "end": np.int64([2**63 - 1])}
@@ -232,6 +248,12 @@ def on_integers(nodes, kind):
         ("y = Equal(x, big)", "bool", True, False),
         ("e = Equal(x, one)  m = Cast<to = 7>(e)  y = Mul(m, big)", "int64", True, False),
         ("d = Cast<to = 11>(x)  e = Sqrt(d)  y = Cast<to = 1>(e)", "float", True, False),
+        (
+            f"c = Cast<to = 9>(one)  b = If(c) <then_branch = {BRANCH}, else_branch = {BRANCH}>  y = Neg(b)",
+            "int64",
+            True,
+            False,
+        ),
         ("y = CumSum(x, axis)", "int64", True, True),
         ("y = ArgMax(x)", "int64", True, True),
         ("d = Cast<to = 11>(x)  y = MatMul(d, d)", "double", True, True),

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from headrace.backends.migraphx.model import Model
-from tests.engines.migraphx.cases import DENSE, WIDE, WIDE_GRAPH, columns, on_standin, rows
+from tests.engines.migraphx.cases import DENSE, WIDE, WIDE_GRAPH, columns, rows
 from tests.models import assert_same, floats, model, plain
 
 BRANCHING = model(
@@ -70,16 +70,17 @@ def test_an_operator_that_only_the_masks_need_costs_only_the_padding(start, monk
     assert [session.stats()[key] for key in ("replays", "padded")] == [1, 0] and "'Where'" in session.explain()
 
 
-@on_standin
-def test_a_few_programs_serve_all_widths_of_a_line_of_text(start, fake):
+@pytest.mark.parametrize("device", ["late"], indirect=True)
+@pytest.mark.parametrize("is_warmed", [True, False])
+def test_a_few_programs_serve_all_widths_of_a_line_of_text(start, fake, is_warmed):
     """A recogniser in small: strided convolutions, a mean over the whole line, and a Softmax for each column."""
     graph = """(float[1, 1, 4, width] x) => (float[1, 3, 1, columns] y) {
         a = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, first)  b = Relu(a)
         mean = ReduceMean(b)  c = Add(b, mean)  d = Conv<pads = [0, 1, 0, 1]>(c, second)  y = Softmax<axis = 1>(d) }"""
     source = model(graph, first=floats(2, 1, 3, 3), second=floats(3, 2, 2, 3))
-    session, expected = start(source, cold="auto"), plain(source)
+    session, expected = start(source), plain(source)
     lines = [{"x": floats(1, 1, 4, width)} for width in np.random.default_rng(0).permutation(range(40, 200))]
-    session.warmup(*lines)
+    session.warmup(*lines * is_warmed)
     for line in lines:
         assert_same(session.run(line), expected(line))
-    assert session.stats()["replays"] == len(lines) and len(fake.deeds("compile")) <= 6, session.explain()
+    assert session.stats()["cold_runs"] == (not is_warmed) and len(fake.deeds("compile")) <= 6, session.explain()

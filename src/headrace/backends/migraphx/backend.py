@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from headrace.backends.migraphx.check import Leeway
 from headrace.backends.migraphx.gate import Gate
 from headrace.backends.migraphx.guarded import GuardedInstance
 from headrace.backends.migraphx.instance import MOST_PROGRAMS, MigraphxInstance, run_from_host
@@ -68,9 +69,10 @@ class MigraphxBackend:
             self._obstacle = f"{library.name} may work on a stream of its own; graphs need 2.16 (ROCm 7.13) or later"
         self._device, self._pool = device, pools.device
         self._store = Store(library, settings, device)
-        self._gate = Gate(parsed, self._rewriter, self._store, substitute, self._pool, settings.fp16 or settings.bf16)
+        leeway = lambda: Leeway(settings.fp16 or settings.bf16, self.traits.may_flip)  # noqa: E731
+        self._gate = Gate(parsed, self._rewriter, self._store, substitute, self._pool, leeway)
         is_used = substitute.reason is None
-        self.traits = Traits(
+        self.traits: Traits = Traits(
             parsed.inputs,
             parsed.outputs,
             MOST_PROGRAMS * weight_bytes(parsed.proto) * is_used,

@@ -2,18 +2,29 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from headrace.errors import EngineError
-from headrace.shapes.compare import OTHER_KERNELS, agree, is_exact, is_near
+from headrace.shapes.compare import OTHER_KERNELS, agree, is_exact, is_mostly_near, is_near
 from headrace.shapes.specs import Array, format_shape
 
 Arrays = Mapping[str, Array]
 Run = Callable[[Arrays], Arrays]
-_ROUGH_SLACK, _ROUGH_FLIPS = 1000, 0.02
-"""What fp16 or bf16 may do: the slack for floats, and the share of labels or indices that may change."""
+_SLACKS = {False: OTHER_KERNELS, True: 10 * OTHER_KERNELS}
+_FLIPS = {False: 0.001, True: 0.02}
+"""The share of labels or indices that rounding may change."""
 _NUDGES = {False: 2**-20, True: 2**-8}
+
+
+class Leeway(NamedTuple):
+    """What may differ by more than float32's rounding."""
+
+    is_rough: bool = False
+    """Whether the user has asked for fp16 or bf16. The tables above go by this."""
+    labels: Collection[str] = ()
+    """The outputs that hold labels, whatever their type."""
 
 
 class Check:
@@ -22,9 +33,9 @@ class Check:
     A request alone can hide a mistake: zeros show no weights, and positive numbers no lower bound.
     """
 
-    def __init__(self, reference: Run, feed: Arrays, fixed: Collection[str], is_rough: bool) -> None:
+    def __init__(self, reference: Run, feed: Arrays, fixed: Collection[str], leeway: Leeway) -> None:
         """The `fixed` inputs keep their values. Raises EngineError if ONNX Runtime rejects the request."""
-        self._reference, self._is_rough = reference, is_rough
+        self._reference, (self._is_rough, self._labels) = reference, leeway
         self._floats = [name for name, a in feed.items() if not is_exact(a) and a.size > 1 and name not in fixed]
         self._random = np.random.default_rng(0)
         self.expected = reference(feed)
@@ -55,14 +66,16 @@ class Check:
                 if actual[name].shape != right.shape:
                     shapes = format_shape(actual[name].shape), format_shape(right.shape)
                     return "it gives {!r} the shape {}, and ONNX Runtime {}".format(name, *shapes)
-                if not self._agrees(actual[name], right):
+                if not self._agrees(name, actual[name], right):
                     # A deep model can magnify rounding past any fixed bound. It then magnifies a nudge too.
                     second = second or self._reference(self._changed(feed, self._nudged))
                     if not is_near(actual[name], right, second[name]):
                         return f"it gives other values for {name!r} than ONNX Runtime"
         return None
 
-    def _agrees(self, actual: Array, right: Array) -> bool:
-        if self._is_rough and is_exact(right):
-            return bool((actual != right).sum() <= _ROUGH_FLIPS * right.size)
-        return agree(actual, right, _ROUGH_SLACK if self._is_rough else OTHER_KERNELS)
+    def _agrees(self, name: str, actual: Array, right: Array) -> bool:
+        if name in self._labels and is_mostly_near(actual, right):
+            return True
+        if is_exact(right):
+            return bool((actual != right).sum() <= _FLIPS[self._is_rough] * right.size)
+        return agree(actual, right, _SLACKS[self._is_rough])

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from headrace.backends.child import Child
 from headrace.backends.folder import PrivateFolder
+from headrace.backends.migraphx.faults import Refused
 from headrace.backends.migraphx.library import Library
 from headrace.backends.migraphx.model import Model, Shapes
 from headrace.backends.migraphx.settings import Settings
@@ -23,10 +24,6 @@ from headrace.models.onnx import screen
 from headrace.shapes.specs import Array
 
 _WORKER = "headrace.backends.migraphx.worker"
-
-
-class Refused(EngineError):
-    """A compile that would fail in the same way again."""
 
 
 class Compiles:

@@ -1,16 +1,17 @@
 """No program serves until it has given ONNX Runtime's answers. After a wrong one, MIGraphX loses the model."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from headrace.backends.migraphx.check import Arrays, Check
-from headrace.backends.migraphx.compiles import Refused
+from headrace.backends.migraphx.check import Arrays, Check, Leeway
+from headrace.backends.migraphx.faults import Refused, Wrong
 from headrace.backends.migraphx.instance import MigraphxInstance, run_from_host
 from headrace.backends.migraphx.model import Model, Shapes, shapes_of
 from headrace.backends.migraphx.program import Program
@@ -27,19 +28,20 @@ from headrace.shapes.specs import Array, format_shape
 _MOST_VERDICTS = 4096
 
 
-class Wrong(Refused):
-    """A program whose answers are not ONNX Runtime's."""
-
-
 class Gate:
     """The verdict on each of a session's programs. It is the `Compiler` that the buckets see."""
 
     def __init__(
-        self, model: Model, rewriter: Rewriter, store: Store, substitute: Substitute, pool: Pool, is_rough: bool
+        self,
+        model: Model,
+        rewriter: Rewriter,
+        store: Store,
+        substitute: Substitute,
+        pool: Pool,
+        leeway: Callable[[], Leeway],
     ) -> None:
-        """If it `is_rough`, the user has asked for a lower precision."""
         self._model, self._rewriter, self._store, self._substitute = model, rewriter, store, substitute
-        self._pool, self._stream, self._is_rough = pool, pool.device.stream(), is_rough
+        self._pool, self._stream, self._leeway = pool, pool.device.stream(), leeway
         self._verdicts: dict[str, tuple[type[Refused], str] | None] = {}
         """Why each program that has been tried may not serve, by its key in the store."""
         self._passed: set[Shapes] = set()
@@ -58,6 +60,9 @@ class Gate:
 
     def has_passed(self, shapes: Shapes) -> bool:
         return shapes in self._passed and self._substitute.reason is None
+
+    def would_compile(self, feed: Mapping[str, Any]) -> bool:
+        return self._substitute.reason is None and shapes_of(feed) not in self._passed
 
     def admit(self, feed: Arrays) -> None:
         """Wait until the model as it is has passed at these shapes, or it is clear that MIGraphX is not to run them."""
@@ -111,21 +116,23 @@ class Gate:
                 self._passed.add(shapes)
         except Wrong as error:
             self._substitute.take_over(str(error))
-            self._recalls = True
+            self._recalls = None in list(self._verdicts.values())
         except Refused as error:
             if not self._substitute.take_over(str(error), only_on_gpu=True):
                 raise EngineError(f"{error}; {self._substitute.fix}") from None
 
     def _admit_rewritten(self, rewritten: Specialised, feed: Arrays) -> None:
-        """The masks may be what it gets wrong, so a failure costs only this bucket."""
+        """The masks may be what it gets wrong, which costs only this bucket. So the model as it is then decides."""
         model = self.model_for(rewritten)
         try:
-            if (problem := model.lack() or model.misreading()) is not None:
-                raise Refused(problem)
-            if not self._judge(model, rewritten, feed):
-                raise Refused("MIGraphX is given no empty tensors")
+            if (problem := model.lack() or model.misreading()) is None and self._judge(model, rewritten, feed):
+                return
         except Refused as error:
-            raise RewriteError(f"the engine cannot run its rewriting: {error}") from None
+            problem = str(error)
+            with suppress(EngineError):
+                self._admit(feed)
+        if self._substitute.reason is None:
+            raise RewriteError(f"the engine cannot run its rewriting: {problem or 'it is given no empty tensors'}")
 
     def model_for(self, rewritten: Specialised) -> Model:
         """A graph that never learns the true sizes, and is right at the full ones, is the original at those sizes.
@@ -149,7 +156,7 @@ class Gate:
             if key in self._verdicts and self._store.holds(key):
                 return True
             fixed = () if rewritten is None else self._rewriter.guards
-            check = Check(self._substitute.reference, feed, fixed, self._is_rough)
+            check = Check(self._substitute.reference, feed, fixed, self._leeway())
             read = [
                 given[str(value.name)] for value in model.graph.graph.inputs if value.uses() and value.name in given
             ]

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from headrace.models.onnx import screen
 from headrace.models.onnx.specialise import LARGEST_READ
+from headrace.models.onnx.specialise.infer import subgraphs
 
 _EXACT = 2**24
 """float32 holds every integer up to this."""
@@ -33,7 +34,7 @@ _MOVE_FIRST = _names(
     "ReduceMax ReduceMin ReduceSum CumSum Identity Cast"
 )
 """Their other inputs are indices, axes or sizes, which are small or else out of range."""
-_MOVE_ALL = _names("Concat Where Max Min Clip Pad If")
+_MOVE_ALL = _names("Concat Where Max Min Clip Pad")
 _SCATTERS = _names("ScatterND ScatterElements")
 _COMPARISONS = _names("Equal Less Greater LessOrEqual GreaterOrEqual")
 _TAKE_ONLY_SIZES = _names("Shape Size ConstantOfShape Range Resize OneHot Sign")
@@ -57,10 +58,23 @@ def narrowing(model: ir.Model, keeps_most: bool) -> str | None:
             is_read = tensor.size <= LARGEST_READ or not isinstance(tensor, ir.ExternalTensor)
             bounds[value] = float(np.abs(tensor.numpy().astype(np.float64)).max(initial=0)) if is_read else inf
 
+    def take_from_branches(value: ir.Value) -> None:
+        """An If is met before its branches, so its results are looked at when they are read."""
+        if (node := value.producer()) is None or node.op_type != "If":
+            return
+        for branch in subgraphs(node):
+            take_from_branches(inner := branch.outputs[value.index() or 0])
+            if inner in bounds:
+                bounds[value] = max(bounds[inner], bounds.get(value, 0))
+            for kind in (doubles, rounded):
+                kind.update([value] * (inner in kind))
+
     for value in (*model.graph.inputs, *(v for graph in model.graphs() for v in graph.initializers.values())):
         note(value)
     for node, varying in screen.on_data(model.graph):
         op, inputs = node.op_type, [value for value in node.inputs if value is not None]
+        for value in inputs:
+            take_from_branches(value)
         rounds = op in _ALWAYS_NARROWED or not (keeps_most or op in _UNTOUCHED)
         if op == "Constant":
             note(node.outputs[0])
@@ -82,7 +96,9 @@ def narrowing(model: ir.Model, keeps_most: bool) -> str | None:
                 rounded.update(node.outputs)
         if is_rounded and varying and not _tolerates(op, len(large), to):
             return f"{screen.label(node)} would round integers above 2^24, since it computes them in float32"
-    name = next((value.name for graph in model.graphs() for value in graph.outputs if value in rounded), None)
+    for value in model.graph.outputs:
+        take_from_branches(value)
+    name = next((value.name for value in model.graph.outputs if value in rounded), None)
     return name and f"integers above 2^24 would be rounded to float32 on their way to {name!r}"
 
 
@@ -92,8 +108,10 @@ def _operands(node: ir.Node, inputs: list[ir.Value]) -> list[ir.Value]:
         return []
     if node.op_type in _SCATTERS or node.op_type == "Pad":
         return [value for value in node.inputs[:3:2] if value is not None]
-    if node.domain or node.op_type in ("LSTM", "GRU", "RNN", "ReverseSequence", "RotaryEmbedding", "TopK"):
-        return inputs[:1] if not node.domain else []  # Their integers are lengths, positions, ids and masks.
+    if node.domain:  # The integers of a fused operator are lengths, positions, ids and masks.
+        return []
+    if node.op_type in ("LSTM", "GRU", "RNN", "ReverseSequence", "RotaryEmbedding", "TopK"):
+        return inputs[:1]
     return inputs[:1] if node.op_type in _MOVE_FIRST or node.op_type.startswith("Reduce") else inputs
 
 

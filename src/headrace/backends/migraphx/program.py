@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
+from headrace.backends.migraphx.faults import Wrong
 from headrace.backends.migraphx.hardware import with_current
 from headrace.backends.migraphx.library import Library, Owned
 from headrace.backends.migraphx.strided import Strided
 from headrace.device.pool import Pool
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
-from headrace.errors import EngineError
 from headrace.shapes.layout import Layout
 from headrace.shapes.specs import Shape, Spec, format_shape
 
@@ -37,7 +37,7 @@ class Program:
         self._shapes = library.own("program_parameter_shapes", "program_get_parameter_shapes", handle)
         results = library.own("shapes", "program_get_output_shapes", handle)
         if (count := library.get("shapes_size", results)) != len(outputs):
-            raise EngineError(f"{library.name} gives {count} of the model's {len(outputs)} outputs")
+            raise Wrong(f"it gives {count} of the model's {len(outputs)} outputs")
         self.results = [self._result(library.get("shapes_get", results, i), spec) for i, spec in enumerate(outputs)]
         shapes = [_onnx_shape(result, spec) for result, spec in zip(self.results, outputs, strict=True)]
         self.layout = Layout(shapes, [spec.dtype for spec in outputs if spec.dtype is not None])
@@ -60,12 +60,12 @@ class Program:
         if text in inputs:
             wanted = self._strided(shape, 1)
             if not wanted.is_contiguous or wanted.lengths != (inputs[text] or (1,)):
-                raise EngineError(f"{library.name} does not take {text!r} as a contiguous {format_shape(inputs[text])}")
+                raise Wrong(f"it does not take {text!r} as a contiguous {format_shape(inputs[text])}")
             self.inputs[text] = parameter
         elif output := _OUTPUT.fullmatch(text):
             self.outputs[int(output[1])] = parameter
         else:
-            raise EngineError(f"{library.name} wants a value for {text!r}, which the request does not have")
+            raise Wrong(f"it wants a value for {text!r}, which the request does not have")
 
     def _strided(self, shape: int, itemsize: int) -> Strided:
         return Strided(self.library.sizes("shape_lengths", shape), self.library.sizes("shape_strides", shape), itemsize)
@@ -73,10 +73,10 @@ class Program:
     def _result(self, shape: int, spec: Spec) -> Strided:
         library = self.library
         if library.get("shape_dynamic", shape):
-            raise EngineError(f"the shape of {spec.name!r} depends on values")
+            raise Wrong(f"the shape of {spec.name!r} depends on values")
         kind = library.type_names.get(library.get("shape_type", shape), "another type")
         if spec.dtype is None or kind != spec.dtype.name:
-            raise EngineError(f"{library.name} gives {spec.name!r} as {kind}, not {spec.dtype}")
+            raise Wrong(f"it gives {spec.name!r} as {kind}, not {spec.dtype}")
         return self._strided(shape, spec.dtype.itemsize)
 
 

@@ -18,7 +18,8 @@ _CHANGED_IN_11 = {"Resize", "Upsample", "Clip", "Pad"}
 _SOFTMAXES = {"Softmax", "LogSoftmax", "Hardmax"}
 _TAKE_PADS = {"Conv", "MaxPool", "LpPool", "GlobalMaxPool", "GlobalLpPool"}
 _MAY_VANISH = {"Identity", "Dropout", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Expand"}
-_END = np.iinfo(np.int64).max
+_END = 2**30
+"""Past the end of any axis. The parser may work it out in floating point, which holds this exactly."""
 
 
 def suit(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -47,6 +48,14 @@ def _constant(value: ir.Value | None) -> Any:
 
 def _input(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
+
+
+def _become(node: ir.Node, op_type: str, *inputs: ir.Value) -> None:
+    node.op_type = op_type
+    node.attributes.clear()
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)
 
 
 class _Speller:
@@ -89,11 +98,7 @@ class _Speller:
         if axis == -1 or (source.shape is not None and axis == len(source.shape) - 1):
             return
         flat = self._add(node.op_type, self._add("Flatten", source, axis=axis), axis=1)
-        node.op_type = "Reshape"
-        node.attributes.clear()
-        node.resize_inputs(2)
-        node.replace_input_with(1, self._add("Shape", source))
-        node.replace_input_with(0, flat)
+        _become(node, "Reshape", flat, self._add("Shape", source))
 
     def _old_resize(self, node: ir.Node) -> None:
         """ONNX's converter leaves it with the defaults of opset 11, which sample elsewhere."""
@@ -109,18 +114,21 @@ class _Speller:
             if (known >= 0).all():
                 return
             before, after = np.minimum(known, 0).reshape(2, -1)
-            cropped = self._add("Slice", source, -before, np.where(after, after, _END), *filter(None, [axes]))
-            rest = self._numbers(np.maximum(known, 0))
+            rest, starts, ends = map(self._numbers, (np.maximum(known, 0), -before, np.where(after, after, _END)))
         else:  # The parser works these out, as it must the pads.
-            rest = self._add("Mul", pads, self._add("Cast", self._add("Greater", pads, 0), to=int(ir.DataType.INT64)))
-            cuts = self._add("Reshape", self._add("Sub", rest, pads), [2, -1])
-            sizes = self._add("Shape", source)
-            sizes = sizes if axes is None else self._add("Gather", sizes, axes)
-            ends = self._add("Sub", sizes, self._add("Gather", cuts, 1))
-            wide_axes = [] if axes is None else [self._add("Cast", axes, to=int(ir.DataType.INT64))]
-            cropped = self._add("Slice", source, self._add("Gather", cuts, 0), ends, *wide_axes)
-        node.replace_input_with(0, cropped)
-        node.replace_input_with(1, rest)
+            rest = self._add("Mul", pads, self._integers(self._add("Greater", pads, 0)))
+            cuts = self._add("Reshape", self._add("Sub", pads, rest), [2, -1])
+            starts, after = self._add("Neg", self._add("Gather", cuts, 0)), self._add("Gather", cuts, 1)
+            ends = self._add("Add", after, self._add("Mul", self._integers(self._add("Equal", after, 0)), _END))
+        bounds = [starts, ends] if axes is None else [starts, ends, self._integers(axes)]
+        if node.attributes.get_string("mode", "constant") == "constant":  # A cut may reach into the new values.
+            _become(node, "Slice", self._add("Pad", source, rest, *node.inputs[2:]), *bounds)
+        else:
+            node.replace_input_with(0, self._add("Slice", source, *bounds))
+            node.replace_input_with(1, rest)
+
+    def _integers(self, value: ir.Value) -> ir.Value:
+        return self._add("Cast", value, to=int(ir.DataType.INT64))
 
     def _output_padding(self, node: ir.Node) -> None:
         """MIGraphX fills it with zeros, even where it only gives back what `pads` has cut off."""
