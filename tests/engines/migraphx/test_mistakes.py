@@ -13,7 +13,9 @@ import headrace as hr
 from headrace.backends.lowered import loading
 from headrace.backends.migraphx import model as migraphx_model
 from headrace.backends.migraphx.check import Check, Leeway
+from headrace.backends.migraphx.library import load
 from headrace.backends.migraphx.narrowing import narrowing
+from headrace.models.onnx.load import read
 from headrace.models.onnx.suit_migraphx import suit
 from tests.engines.migraphx.cases import on_standin, rows
 from tests.models import assert_same, floats, model, plain
@@ -161,6 +163,13 @@ def test_rounding_that_the_model_magnifies_is_no_mistake():
     assert Check(dict, {"x": floats(64)}, (), Leeway()).fault(lambda feed: {"x": feed["x"] * 1.1})
 
 
+def test_a_quantised_model_gets_more_leeway(fake):
+    for nodes, quantises in (("y = Relu(x)", False), ("q, y, zero = DynamicQuantizeLinear(x)", True)):
+        assert migraphx_model.Model(load(), *read(case(nodes, [1])[0])).quantises == quantises
+    rough, fine = (Check(dict, {"x": floats(64)}, (), Leeway(is_rough)) for is_rough in (True, False))
+    assert [bool(check.fault(lambda feed: {"x": feed["x"] * 1.05})) for check in (rough, fine)] == [False, True]
+
+
 def test_a_rare_label_may_flip_but_not_many():
     def labels(flipped):
         return lambda _: {"y": (np.arange(4000) < flipped).astype(np.int64)}
@@ -215,7 +224,7 @@ def test_an_old_operator_is_respelled_with_the_same_result(nodes, opset, by):
 
 
 def test_what_needs_no_respelling_keeps_its_saved_programs():
-    nodes = "p = Pad(x, by)  c = Conv(p, w3)  y = Softmax<axis = -1>(c)"
+    nodes = "p = Pad(x, by)  c = Conv(p, w3)  s = Shape(c)  r = Reshape(c, s)  y = Softmax<axis = 2>(r)"
     proto = onnx.load_from_string(case(nodes, floats(1, 1, 4), 11, by=[0, 0, 1] * 2)[0])
     assert suit(proto) is proto
 

@@ -69,7 +69,8 @@ class MigraphxBackend:
             self._obstacle = f"{library.name} may work on a stream of its own; graphs need 2.16 (ROCm 7.13) or later"
         self._device, self._pool = device, pools.device
         self._store = Store(library, settings, device)
-        leeway = lambda: Leeway(settings.fp16 or settings.bf16, self.traits.may_flip)  # noqa: E731
+        is_rough = settings.fp16 or settings.bf16 or parsed.quantises
+        leeway = lambda: Leeway(is_rough, self.traits.may_flip)  # noqa: E731
         self._gate = Gate(parsed, self._rewriter, self._store, substitute, self._pool, leeway)
         is_used = substitute.reason is None
         self.traits: Traits = Traits(

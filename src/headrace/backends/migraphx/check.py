@@ -22,7 +22,7 @@ class Leeway(NamedTuple):
     """What may differ by more than float32's rounding."""
 
     is_rough: bool = False
-    """Whether the user has asked for fp16 or bf16. The tables above go by this."""
+    """Whether it computes in fp16 or bf16, or quantises. The tables above go by this."""
     labels: Collection[str] = ()
     """The outputs that hold labels, whatever their type."""
 

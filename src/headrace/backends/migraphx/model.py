@@ -64,6 +64,12 @@ class Model:
     def decides_at_run_time(self) -> bool:
         return screen.capture_obstacle(self.graph) is not None
 
+    @property
+    def quantises(self) -> bool:
+        """Whether it rounds values that it has computed, which turns a last digit into a whole step."""
+        nodes = (node for node, varying in screen.on_data(self.graph.graph) if varying)
+        return any("Quantize" in node.op_type or node.op_type.startswith("QLinear") for node in nodes)
+
     @cached_property
     def _suited(self) -> onnx.ModelProto:
         return suit(self.proto)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -33,7 +34,7 @@ def suit(proto: onnx.ModelProto) -> onnx.ModelProto:
         with suppress(RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
             upgraded, opset = onnx.version_converter.convert_version(proto, _OLDEST_OPSET), _OLDEST_OPSET
     model = ir.from_proto(upgraded)
-    speller = _Speller(opset, is_upgraded=upgraded is not proto)
+    speller = _Speller(upgraded, opset, is_upgraded=upgraded is not proto)
     for node in list(model.graph.all_nodes()):
         if not node.domain:
             speller.respell(node)
@@ -50,6 +51,24 @@ def _input(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
+def _without_weights(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """They become inputs. Inference would copy them, and it holds the GIL."""
+    graph, given = proto.graph, {value.name for value in proto.graph.input}
+    light = onnx.GraphProto(node=graph.node, input=graph.input, output=graph.output)
+    for tensor in graph.initializer:
+        if tensor.data_type == onnx.TensorProto.INT64 and not tensor.external_data:  # It may be a shape.
+            light.initializer.append(tensor)
+        elif tensor.name not in given:
+            light.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    return onnx.ModelProto(ir_version=proto.ir_version, opset_import=proto.opset_import, graph=light)
+
+
+def _typed(main: onnx.GraphProto) -> dict[str, onnx.TypeProto.Tensor]:
+    return {
+        v.name: v.type.tensor_type for graph in graphs(main) for v in (*graph.input, *graph.value_info, *graph.output)
+    }
+
+
 def _become(node: ir.Node, op_type: str, *inputs: ir.Value) -> None:
     node.op_type = op_type
     node.attributes.clear()
@@ -61,7 +80,8 @@ def _become(node: ir.Node, op_type: str, *inputs: ir.Value) -> None:
 class _Speller:
     """Changes one model in place."""
 
-    def __init__(self, opset: int, is_upgraded: bool) -> None:
+    def __init__(self, proto: onnx.ModelProto, opset: int, is_upgraded: bool) -> None:
+        self._proto = proto
         self._opset, self._is_upgraded, self.has_changed = opset, is_upgraded, is_upgraded
         self._names: Iterator[str] = (f"headrace.suited.{number}" for number in count())
         self._node: ir.Node
@@ -91,11 +111,24 @@ class _Speller:
     def _numbers(self, numbers: Any, dtype: type = np.int64) -> ir.Value:
         return self._add("Constant", value=ir.tensor(np.array(numbers, dtype)))
 
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        """ONNX infers nothing after an old Reshape, although the length of its shape tells the rank."""
+        first = onnx.shape_inference.infer_shapes(_without_weights(self._proto))
+        known = _typed(first.graph)
+        for node in (node for graph in graphs(first.graph) for node in graph.node if node.op_type == "Reshape"):
+            result, sizes = known.get(node.output[0]), known.get(node.input[-1])
+            if result is not None and sizes is not None and not result.HasField("shape"):
+                for _ in range(sum(dim.dim_value for dim in sizes.shape.dim)):
+                    result.shape.dim.add()
+        known = _typed(onnx.shape_inference.infer_shapes(first).graph)
+        return {name: len(kind.shape.dim) for name, kind in known.items() if kind.HasField("shape")}
+
     def _flatten(self, node: ir.Node) -> None:
         """Before opset 13 it works over all the axes from its own on. MIGraphX takes only the one."""
         source, axis = node.inputs[0], node.attributes.get_int("axis", 1)
         assert source is not None
-        if axis == -1 or (source.shape is not None and axis == len(source.shape) - 1):
+        if axis == -1 or axis + 1 == self._ranks.get(str(source.name)):  # The GPU can then fuse it with its neighbours.
             return
         flat = self._add(node.op_type, self._add("Flatten", source, axis=axis), axis=1)
         _become(node, "Reshape", flat, self._add("Shape", source))
