@@ -35,6 +35,11 @@ def _corner(shape: Shape, padded: Shape, itemsize: int) -> list[Rows]:
     return list(corner_copies(shape, padded, shape, itemsize))
 
 
+@lru_cache(1024)
+def _padded_axes(shape: Shape, padded: Shape) -> frozenset[int]:
+    return frozenset(axis for axis, size in enumerate(shape) if size != padded[axis])
+
+
 class Packing:
     """The places of a bucket's inputs in a block, and what pads each."""
 
@@ -58,8 +63,7 @@ class Packing:
     def ignores_padding(self, index: int, shape: Shape) -> bool:
         """Whether an input of this shape may lie amid anything. A build shows that with NaN, and so only for floats."""
         place, masked = self.places[index], self.fills[index].masked
-        padded = [axis for axis, size in enumerate(shape) if size != place.shape[axis]]
-        return not padded or (place.dtype.kind not in "biu" and masked.issuperset(padded))
+        return shape == place.shape or (place.dtype.kind not in "biu" and masked >= _padded_axes(shape, place.shape))
 
     def load(
         self, values: list[Any], on_device: Sequence[int], blocks: bool, target: int, batch: Batch, pools: Pools

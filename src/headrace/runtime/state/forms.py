@@ -4,7 +4,8 @@ A step never writes over what the state holds. It appends into spare capacity, o
 fills a new block. So the state changes only when it is given its next form, after the step has succeeded.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from headrace.shapes.buckets import ladder
 from headrace.shapes.flow import Update
 from headrace.shapes.layout import Layout, Place
-from headrace.shapes.padding import corner_copies
+from headrace.shapes.padding import Rows, corner_copies
 from headrace.shapes.specs import Array, DType, Shape
 
 Table = Array
@@ -52,9 +53,17 @@ class Form:
     def __init__(self, forms: "Forms", shapes: tuple[Shape, ...], rooms: tuple[Shape, ...], side: int) -> None:
         self.forms, self.shapes, self._rooms, self._side = forms, shapes, rooms, side
         self.places, self.size = forms.layout(rooms, side)
-        self.nbytes = sum(prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, forms.dtypes, strict=True))
         self._loads: dict[object, Table] = {}
         self._moves: dict[object, Move] = {}
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(prod(shape) * dtype.itemsize for shape, dtype in zip(self.shapes, self.forms.dtypes, strict=True))
+
+    @property
+    def is_new(self) -> bool:
+        """Whether no step has started from it yet."""
+        return not self._moves
 
     def loads(self, targets: Places, since: tuple[Change, ...] | None = None) -> Table:
         """With `since`, the targets hold the values as they were before those changes."""
@@ -98,18 +107,25 @@ class Form:
                 stores += form._copies(index, shapes[index], sources)
         return Move(form, is_in_place, _table(stores), _table(kept))
 
-    def _copies(self, index: int, change: Change, others: Places, is_load: bool = False) -> Iterator[tuple[int, ...]]:
+    def _copies(self, index: int, change: Change, others: Places, is_load: bool = False) -> list[tuple[int, ...]]:
         """Of the part of one value that a change wrote."""
         if change is None:
-            return
-        region, axis, start = self.shapes[index], self.forms.growing[index], 0
-        if isinstance(change, int) and axis is not None:
-            region, start = with_size(region, axis, change), region[axis] - change
+            return []
         own, other = self.places[index], others.places[index]
         target, source = (other, own) if is_load else (own, other)
-        to, at = (place.offset + (start and start * _stride(place, axis or 0)) for place in (target, source))
-        for rows in corner_copies(region, target.shape, source.shape, own.dtype.itemsize):
-            yield to + rows.target, rows.target_pitch, at + rows.source, *rows[3:], index
+        axis, last = (self.forms.growing[index], change) if isinstance(change, int) else (None, 0)
+        copies = _part_copies(self.shapes[index], axis, last, target.shape, source.shape, own.dtype.itemsize)
+        return [(target.offset + to, pitch, source.offset + at, *rest, index) for to, pitch, at, *rest in copies]
+
+
+@lru_cache(256)
+def _part_copies(shape: Shape, axis: int | None, last: int, target: Shape, source: Shape, itemsize: int) -> list[Rows]:
+    """Of the `last` entries along an axis, or of everything. A model's layers all ask for the same."""
+    if axis is None:
+        return list(corner_copies(shape, target, source, itemsize))
+    to, at = ((shape[axis] - last) * prod(whole[axis + 1 :]) * itemsize for whole in (target, source))
+    copies = corner_copies(with_size(shape, axis, last), target, source, itemsize)
+    return [rows._replace(target=rows.target + to, source=rows.source + at) for rows in copies]
 
 
 class Forms:

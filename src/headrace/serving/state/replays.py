@@ -5,8 +5,12 @@ that step changed is copied in.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from headrace.buckets.plan import Plan
 from headrace.buckets.scheduler import CROWDED
@@ -15,22 +19,23 @@ from headrace.device.memory import Memory
 from headrace.device.pool import Pools
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
+from headrace.errors import InputError
 from headrace.runtime.outputs import OnDevice
 from headrace.runtime.placement import Placement, cut
 from headrace.runtime.program import GraphProgram, Replay
 from headrace.runtime.request import Request, Want
 from headrace.runtime.route import Route
 from headrace.runtime.state.carry import Carry
-from headrace.runtime.state.forms import Change, Places, Table
+from headrace.runtime.state.forms import Change, Form, Places, Table
 from headrace.runtime.state.stack import Stack
 from headrace.serving.router import Router
 from headrace.serving.state.copies import follow, loading, storing
 from headrace.serving.state.store import Fed, Held, Home, Stepping
 from headrace.shapes.flow import Update
-from headrace.shapes.layout import Place
+from headrace.shapes.layout import Place, shape_key
 from headrace.shapes.specs import Array, Shape
 
-_MOST_BINDINGS = 4096
+_MOST_BINDINGS, _MOST_PLACES = 4096, 256
 
 
 class _Unread:
@@ -102,12 +107,12 @@ class Replays:
         read: Callable[[Sequence[Held], Stack | None], list[Array]],
     ) -> None:
         self._router, self._new_home, self._read = router, new_home, read
+        self._places: dict[tuple[Place, ...], Places] = {}
         self.forget()
 
     def forget(self) -> None:
         self._epoch = self._router.table.epoch
         self._bindings: dict[object, _Binding | None] = {}
-        self._places: dict[tuple[Place, ...], Places] = {}
 
     def start(
         self,
@@ -120,6 +125,65 @@ class Replays:
         blocks: bool,
     ) -> Stepping | None:
         """None, with nothing queued, leaves the step to the router."""
+        if (bound := self._bound(carry, helds, stack, fed)) is None:
+            return None
+        router, (plan, binding, values) = self._router, bound
+        compiled, placement = plan.compiled, plan.placement
+        assert compiled is not None and placement is not None
+        if not isinstance(program := compiled.pick(stream), GraphProgram):
+            return None
+        lane, replay, (form, home) = program.lane, program.replay, helds[0]
+        after, stores, moved = storing(helds, stack, binding.changes, binding.sources, replay.outputs, self._new_home)
+        loads = loading(helds, stack, binding.targets, replay.inputs) if stack else None
+        is_idle = (last := lane.last) is not None and last.finished and not lane.lock.locked()
+        waits, looks_ahead = stream is None or bool(want.host), stack is None and after[0][0].is_new
+        spins = waits and blocks and is_idle and not looks_ahead
+        with lane.lock:
+            if program.instance is None:
+                return None
+            if loads is None:
+                is_loaded = home.loaded is not None and home.loaded[:3] == (lane.last, program, form)
+                loads = loading(helds, None, binding.targets, replay.inputs, home.loaded[3] if is_loaded else None)
+            step = _StepReplay(replay, carry, [*helds, *moved], loads, stores, bool(stack and stack.is_ragged))
+            request = Request(values, want, (), stream, blocks)
+            pending = step.queue(request, placement, router.pools, None, stream or lane.stream, spins)
+        if stack is None:
+            after[0][1].loaded = pending.done, program, after[0][0], binding.changes
+        pending.waits = waits
+        router.requests += 1
+        router.note(plan, Route.REPLAY, values)
+        if compiled.crowding >= CROWDED:
+            router.scheduler.widen(plan.bucket, compiled, values)
+        if looks_ahead:
+            self._look_ahead(carry, form, after, fed, want, binding.changes)
+        return Stepping(pending, lambda _: after)
+
+    def _look_ahead(
+        self, carry: Carry, before: Form, helds: Sequence[Held], fed: Fed, want: Want, changes: tuple[Change, ...]
+    ) -> None:
+        """While the device works, plan a next step like this one. A new length can cost the host as long as a step."""
+        form = helds[0][0]
+        sizes = zip(chain(*before.shapes), chain(*form.shapes), strict=False)
+        past, total = next(((old, new) for old, new in sizes if old != new), (0, 0))
+        if not 0 < past < total or fed.key is None:
+            return
+        values = [
+            np.ones((*value.shape[:-1], 2 * total - past), value.dtype) if value.shape[1:][-1:] == (total,) else value
+            for value in fed.values
+        ]
+        with suppress(InputError):  # the guess may be a shape that the model does not take
+            fed = Fed(shape_key(value.shape for value in values), values, {})
+            if (bound := self._bound(carry, helds, None, fed)) is not None:
+                plan, binding, _ = bound
+                form.loads(binding.targets, changes)
+                form.move(binding.changes, binding.sources, False)
+                assert plan.placement is not None
+                plan.placement[want]
+
+    def _bound(
+        self, carry: Carry, helds: Sequence[Held], stack: Stack | None, fed: Fed
+    ) -> tuple[Plan, _Binding, list[Any]] | None:
+        """For a step that can replay: its plan, its binding, and its inputs in the model's order."""
         router, table = self._router, self._router.table
         if type(router) is not Router or table.limits.obstacle or fed.optional or carry.order is None:
             return None
@@ -131,36 +195,8 @@ class Replays:
         plan = router.plan_for(values, fed.key and (fed.key, shapes, carry))
         if plan.routes[False] is not Route.REPLAY or plan.masks or plan.split:
             return None
-        compiled, placement = plan.compiled, plan.placement
-        assert compiled is not None and placement is not None
-        if (binding := self._binding(plan, carry, carry.updates(fed.values), shapes)) is None:
-            return None
-        if not isinstance(program := compiled.pick(stream), GraphProgram):
-            return None
-        lane, replay, (form, home) = program.lane, program.replay, helds[0]
-        after, stores, moved = storing(helds, stack, binding.changes, binding.sources, replay.outputs, self._new_home)
-        loads = loading(helds, stack, binding.targets, replay.inputs) if stack else None
-        is_idle = (last := lane.last) is not None and last.finished and not lane.lock.locked()
-        waits = stream is None or bool(want.host)
-        with lane.lock:
-            if program.instance is None:
-                return None
-            if loads is None:
-                is_loaded = home.loaded is not None and home.loaded[:3] == (lane.last, program, form)
-                loads = loading(helds, None, binding.targets, replay.inputs, home.loaded[3] if is_loaded else None)
-            step = _StepReplay(replay, carry, [*helds, *moved], loads, stores, bool(stack and stack.is_ragged))
-            request = Request(values, want, (), stream, blocks)
-            pending = step.queue(
-                request, placement, router.pools, None, stream or lane.stream, waits and blocks and is_idle
-            )
-        if stack is None:
-            after[0][1].loaded = pending.done, program, after[0][0], binding.changes
-        pending.waits = waits
-        router.requests += 1
-        router.note(plan, Route.REPLAY, values)
-        if compiled.crowding >= CROWDED:
-            router.scheduler.widen(plan.bucket, compiled, values)
-        return Stepping(pending, lambda _: after)
+        binding = self._binding(plan, carry, carry.updates(fed.values), shapes)
+        return binding and (plan, binding, values)
 
     def _binding(
         self, plan: Plan, carry: Carry, updates: tuple[Update, ...], shapes: tuple[Shape, ...]
@@ -190,4 +226,6 @@ class Replays:
 
     def _shared(self, places: Sequence[Place]) -> Places:
         """One object for all the plans of a bucket, so that they share the forms' tables."""
+        if len(self._places) >= _MOST_PLACES:
+            self._places = {}
         return self._places.setdefault(tuple(places), Places(places))
