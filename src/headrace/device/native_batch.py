@@ -16,7 +16,7 @@ from headrace.shapes.specs import Array
 
 _COPY, _COPY_ROWS, _FILL, _FILL_ROWS, _LAUNCH, _ORDER, _RECORD = range(7)  # as in _batch.c
 _GATHER, _COPY_TABLE = 10, 11
-_BYTES_PER_BLOCK, _MOST_BLOCKS = 64 << 10, 64
+_BYTES_PER_BLOCK, _MOST_BLOCKS = 32 << 10, 64
 SPIN_NANOSECONDS = 5_000_000
 """Ctrl-C gets through only after this. The ordinary wait takes over from there."""
 
