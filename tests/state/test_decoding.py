@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import headrace as hr
-from tests.models import assert_same, counted, floats, open_session
+from tests.models import assert_same, counted, floats, model, open_session
 from tests.state.sequences import FAMILIES, RECURRENT, ByHand, Checked, decoder, greedy, noise, together
 from tests.watched import open_device
 
@@ -37,6 +37,20 @@ def test_a_cache_that_is_passed_back_replays_on_one_bucket(device, family):
             assert_same(results, engine(feed), 1e-4)
             session.warmup()
         assert session.stats()["replays"] >= 25 and session.stats()["builds"] == 1, session.explain()
+
+
+@pytest.mark.parametrize("positions", [32, 64])
+def test_a_model_with_few_positions_replays_up_to_its_last(cpu, positions):
+    source = model(
+        """(float[n, s, 4] x, float[n, past, 4] past_0) => (float[n, s, 4] y, float[n, all, 4] present_0) {
+            present_0 = Concat<axis = 1>(past_0, x)  start = Shape<start = 1, end = 2>(past_0)
+            end = Shape<start = 1, end = 2>(present_0)  rows = Slice(table, start, end)  y = Add(x, rows) }""",
+        table=floats(positions, 4),
+    )
+    with open_session(source, cpu) as session:
+        sequence = Checked(session, source, ({"x": floats(1, 1 if n else 24, 4, seed=n)} for n in range(99)))
+        warm(sequence, 7)
+        assert counted(session, lambda: sequence.run(positions - 30))["replays"] == positions - 30, session.explain()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

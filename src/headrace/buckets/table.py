@@ -5,6 +5,7 @@ its bucket on the fine one, and its exact shape. The scheduler builds each when 
 """
 
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from math import prod
 from operator import attrgetter
 
@@ -44,7 +45,7 @@ class Table:
         """Over the axes as the model declares them."""
         self.studied: dict[Guards, Padding] = {}
         self.varied: set[Member] = set()
-        self._traits, self._is_host, self._growth = traits, is_host, Growth(traits)
+        self._traits, self._is_host, self._growth = traits, is_host, Growth(traits, padding.options.auto)
         self._names = [spec.name for spec in padding.specs]
         self.itemsizes = [spec.dtype.itemsize if spec.dtype else 0 for spec in padding.specs]
         """Bytes stand for a bucket's work, so an input that is only a length may be given more."""
@@ -167,9 +168,10 @@ class Table:
     def _choices(self, shapes: tuple[Shape, ...], guards: Guards, padding: Padding | None) -> Iterator[Bucket]:
         for steps in () if padding is None else (COARSE, FINE) if padding.options.auto else (COARSE,):
             assert padding is not None
-            key = Key(*padding.round_up(shapes, self.varied, steps, self._growth.least(shapes)), guards)
-            if key.masked and _may_serve(bucket := self.bucket(key)):
-                yield bucket
+            for padded, masked in self._growth.keys(shapes, partial(padding.round_up, shapes, self.varied, steps)):
+                if masked and _may_serve(bucket := self.bucket(Key(padded, masked, guards))):
+                    yield bucket
+                    break
         yield self.bucket(Key(shapes, (), guards))
 
     def _first_unbuilt(self, choices: list[Bucket]) -> Bucket | None:
