@@ -150,6 +150,28 @@ def test_a_position_past_the_models_last_is_refused(opened):
     sequence.check_state()
 
 
+def test_a_position_that_the_model_counts_itself_is_tried_on_the_cpu_near_its_end(opened, route):
+    source = model(
+        """(float[n, s, 4] x, float[n, past, 4] past_0) => (float[n, s, 4] y, float[n, all, 4] present_0) {
+            start = Shape<start = 1, end = 2>(past_0)  count = Shape<start = 1, end = 2>(x)  end = Add(start, count)
+            first = Squeeze(start)  last = Squeeze(end)  places = Range(first, last, one)  moved = Add(places, two)
+            found = Gather(table, moved)  y = Add(x, found)  present_0 = Concat<axis = 1>(past_0, y) }""",
+        table=floats(12, 4),
+        one=np.array(1),
+        two=np.array(2),
+    )
+    session, tried = opened(source), []
+    sequence = Checked(session, source, ({"x": floats(1, 1, 4, seed=seed)} for seed in range(99)))
+    sequence.run(10)
+    sequence.session.warmup()
+    backend = session.router.backend
+    backend.run_on_cpu = lambda *given, run=backend.run_on_cpu: (tried.append(1), run(*given))[1]
+    with pytest.raises(hr.EngineError):
+        sequence.run()
+    assert bool(tried) == (route != "arrays")
+    sequence.check_state()
+
+
 def test_a_step_can_be_cancelled_only_until_it_starts(opened):
     session = opened(LOG)
     state, engine = warm_log(session)

@@ -18,3 +18,5 @@ class Flow:
     """By carried input."""
     tables: Sequence[tuple[Branch, str, range]] = ()
     """Each input that is looked up in a table, such as a position, with the values that the table has."""
+    longest: int | None = None
+    """The rows of the shortest table that the model looks up positions in which it counts itself."""

@@ -18,6 +18,8 @@ from headrace.shapes.specs import Array, Shape, Spec, format_names
 
 _LENGTH = re.compile(r"past|seq|len|time|frame|cache", re.IGNORECASE)
 _MOST_SHAPES = 4096
+_LARGEST_OFFSET = 4
+"""Some models count their positions from 2, not from 0."""
 
 
 class Kind:
@@ -63,6 +65,7 @@ class Carry:
             for branch, name, valid in flow.tables
             if self._is_fed([name, *branch])
         ]
+        self.longest = flow.longest
         branches = [branch for ways in self._ways for branch, _ in ways]
         self.switches = [i for i, name in enumerate(self.intake.names) if any(name in branch for branch in branches)]
         """The fed inputs whose values decide the updates."""
@@ -124,6 +127,14 @@ class Carry:
                             f"input {self.intake.names[index]!r} has the value {number}, but the model's table for it "
                             f"has only 0 to {valid.stop - 1}; the state is as it was"
                         )
+
+    def nears_last_position(self, carried: Sequence[Shape], fed: Sequence[Shape]) -> bool:
+        """Whether a step may pass the end of a table of positions that the model counts itself."""
+        past = max(
+            (shape[axis] for shape, axes in zip(carried, self._lengths, strict=True) for axis in axes), default=0
+        )
+        new = min((shape[1] for shape in fed if len(shape) > 1), default=1)
+        return self.longest is not None and past + new > self.longest - _LARGEST_OFFSET
 
     def first_shapes(self, fed: Sequence[Shape] = ()) -> tuple[Shape, ...]:
         """Of a new state, for a step whose fed inputs have these shapes. Without them, for a batch of one."""

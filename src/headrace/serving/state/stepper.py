@@ -23,7 +23,7 @@ from headrace.device.tensor import Tensor
 from headrace.errors import ClosedError, HeadraceError, InputError
 from headrace.runtime.ending import BackgroundThread
 from headrace.runtime.pending import Results, outcome_of
-from headrace.runtime.request import Want
+from headrace.runtime.request import Want, on_host
 from headrace.runtime.state.carry import Carry
 from headrace.runtime.state.pairing import Pairs
 from headrace.runtime.state.stack import Stack
@@ -236,7 +236,7 @@ class Stepper:
         for step in steps:
             if (state := step.state) is None:
                 continue
-            if state._is_new or step.extra or (held := state._held) is None:
+            if state._is_new or step.extra or state._carry.longest or (held := state._held) is None:
                 try:
                     held = self._before(step, None)
                 except Exception as error:
@@ -263,9 +263,14 @@ class Stepper:
             if state._held is None or state._held[0].shapes != shapes:
                 state._held = None
                 state._held = self.store.zeros(carry, shapes)
+        held = state._held
         if step.extra and not step.extra.keys().isdisjoint(carry.names):
-            return self.store.replaced(state._held, [*map(step.extra.get, carry.names)], stream)
-        return state._held
+            held = self.store.replaced(held, [*map(step.extra.get, carry.names)], stream)
+        if carry.longest and not self.is_on_host and carry.nears_last_position(held[0].shapes, step.kind.shapes):
+            # A GPU would read zeros past the table's end, where the CPU's engine raises.
+            feed = Fed(None, [*map(on_host, step.values)], NOTHING).feed(carry, self.store.read(held))
+            self.router.backend.run_on_cpu(feed, self.router.traits.output_names)
+        return held
 
     def _start(self, steps: Sequence[Step], stack: Stack | None, stream: Stream | None, blocks: bool) -> Stepping:
         first, carry = steps[0], steps[0].state._carry
