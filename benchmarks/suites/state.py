@@ -175,21 +175,27 @@ def many_streams(machine: Machine, result: Result) -> None:
     result.add("ORT, all in one batch", _rate(map(len, by_hand(run)), _PEER_SECONDS), "chunks/s")
 
 
-def many_decoders(machine: Machine, result: Result) -> None:
+def many_decoders(machine: Machine, result: Result, merge: Any = True, **keywords: Any) -> None:
     """Each sequence has a prompt of its own length, and is followed by another when it ends. A prompt is one token."""
     model, texts = workloads.distilgpt2(), [_feeds(seed) for seed in range(1, 8 * SEQUENCES + 1)]
 
     def rounds(session: hr.Session) -> Iterator[list[dict[str, np.ndarray]]]:
         for first in count(0, SEQUENCES):
             states = [session.state() for _ in range(SEQUENCES)]
-            for feeds in zip(*texts[first % len(texts) :][:SEQUENCES], strict=True):
-                futures = [session.submit(feed, state=state) for feed, state in zip(feeds, states, strict=True)]
-                yield [future.result() for future in futures]
+            prompts, *steps = zip(*texts[first % len(texts) :][:SEQUENCES], strict=True)
+            futures = [session.submit(feed, state=state) for feed, state in zip(prompts, states, strict=True)]
+            for feeds in steps:
+                results = []
+                for index, feed in enumerate(feeds):  # each goes on as soon as it has its own result
+                    results.append(futures[index].result())
+                    futures[index] = session.submit(feed, state=states[index])
+                yield results
+            yield [future.result() for future in futures]
 
-    with hr.Session(model, machine.device) as session:
+    with hr.Session(model, machine.device, **keywords) as session:
         steps = map(stepping(session), (feed for feeds in cycle(texts) for feed in feeds))
         one = _rate(map(len, steps), machine.traffic_seconds / 2)
-    with hr.Session(model, machine.device, merge=True) as session:
+    with hr.Session(model, machine.device, merge=merge, **keywords) as session:
         many = _rate(map(len, rounds(session)), machine.traffic_seconds)
         for expected, results in zip(_expected(), rounds(session), strict=False):
             compare("Headrace", results[0], expected, rounding(machine.device))

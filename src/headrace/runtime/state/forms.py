@@ -31,9 +31,14 @@ class Places:
 
     def __init__(self, places: Sequence[Place]) -> None:
         self.places = places
+        self._strides: dict[object, Array] = {}
 
-    def strides(self, axes: Sequence[int | None]) -> list[int]:
-        return [0 if axis is None else _stride(place, axis) for place, axis in zip(self.places, axes, strict=True)]
+    def strides(self, axes: tuple[int | None, ...]) -> Array:
+        """In bytes, along one axis of each value."""
+        if axes not in self._strides:
+            pairs = zip(self.places, axes, strict=True)
+            self._strides[axes] = np.array([0 if axis is None else _stride(place, axis) for place, axis in pairs])
+        return self._strides[axes]
 
 
 class Move(NamedTuple):

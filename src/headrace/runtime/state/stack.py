@@ -128,17 +128,18 @@ class Stack:
 
     def starts(self, places: Places, addresses: Array | int) -> Array:
         """For each step and carried value, the address that its offsets in these places are counted from."""
-        rows = np.arange(self.count)[:, None] * self._rows
-        starts: Array = rows * np.array(places.strides(self._rules.axes[self._first :])) + addresses
-        if self._pads:
-            none = None, np.zeros(self.count, np.int64)
-            carried = range(self._first, len(self._shapes))
-            axes, pads = zip(*[none if i in self._masks else self._pads.get(i, none) for i in carried], strict=True)
-            starts += np.array(pads).T * np.array(places.strides(axes))
+        rows = np.arange(0, self.count * self._rows, self._rows)
+        starts: Array = rows[:, None] * places.strides(tuple(self._rules.axes[self._first :])) + addresses
+        for axes, mask, at_end in self._rules.lengths:
+            if mask in self._pads and not at_end:
+                along = tuple(map(axes.get, range(self._first, len(self._shapes))))
+                starts += self._pads[mask][1][:, None] * places.strides(along)
         return starts
 
-    def changes(self, changes: Sequence[Change], step: int) -> tuple[Change, ...]:
+    def changes(self, changes: tuple[Change, ...], step: int) -> tuple[Change, ...]:
         """One step's, from those of the whole."""
+        if tuple not in map(type, changes):
+            return changes
         own = list(changes)
         for value, change in enumerate(changes):
             if isinstance(change, tuple):

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
-from operator import itemgetter
+from typing import TypeVar
 
-from headrace.runtime.state.carry import Carry
+from headrace.runtime.state.carry import Carry, Kind
+from headrace.runtime.state.forms import Form
 from headrace.runtime.state.stack import Rules, Stack
 from headrace.serving.router import Router
 from headrace.serving.state.permit import StepPermit
@@ -15,16 +16,23 @@ from headrace.shapes.buckets import ladder
 
 _MOST_BYTES = 512 << 20
 """Of a launch's inputs. The engine's working memory is a few times that."""
+_MOST_SORTS = 4096
+T = TypeVar("T")
 Launch = tuple[Sequence[Step], Stack | None]
 
 
-def _split(steps: Sequence[Step], keys: Sequence[Hashable]) -> Iterable[Sequence[Step]]:
-    if keys.count(keys[0]) == len(keys):
-        return [steps]
-    parts = defaultdict[Hashable, list[Step]](list)
-    for key, step in zip(keys, steps, strict=True):
-        parts[key].append(step)
+def _split(items: Sequence[T], *columns: Sequence[Hashable]) -> Iterable[Sequence[T]]:
+    """Into those that are equal in every column, which is usually all of them."""
+    if not (mixed := [column for column in columns if column.count(column[0]) < len(column)]):
+        return [items]
+    parts = defaultdict[Hashable, list[T]](list)
+    for key, item in zip(zip(*mixed, strict=True), items, strict=True):
+        parts[key].append(item)
     return parts.values()
+
+
+def _alone(steps: Iterable[Step]) -> Iterator[Launch]:
+    return (([step], None) for step in steps)
 
 
 class Grouping:
@@ -33,30 +41,41 @@ class Grouping:
     def __init__(self, router: Router, store: Store, most_rows: int) -> None:
         self._router, self._store, self._most_rows = router, store, most_rows
         self._permits: dict[Carry, StepPermit] = {}
+        self._sorts: dict[Hashable, object] = {}
 
     def add(self, carry: Carry) -> None:
         self._permits[carry] = StepPermit(self._router, carry)
 
     def launches(self, steps: Sequence[Step]) -> Iterator[Launch]:
-        """A thousand steps are usually of two or three sorts, so only one of each is looked at closely."""
-        groups: dict[Hashable, tuple[Rules, list[Step]]] = {}
-        for alike in _split(steps, [(step.held[0], step.kind, id(step.want), not step.extra) for step in steps]):
-            kind, want, shapes = alike[0].kind, alike[0].want, alike[0].held[0].shapes
-            permit, is_plain = self._permits[kind.carry], kind.key is not None and not alike[0].extra
-            if permit.refusal or not is_plain or want.device or not set(want.names).isdisjoint(kind.carry.outputs):
-                yield from (([step], None) for step in alike)
+        is_plain = [step.kind.key is not None and not step.extra for step in steps]
+        for alike in _split(steps, [step.kind.carry for step in steps], [step.want for step in steps], is_plain):
+            first, permit = alike[0], self._permits[carry := alike[0].kind.carry]
+            returns_state = not set(first.want.names).isdisjoint(carry.outputs)
+            if permit.refusal or first.kind.key is None or first.extra or first.want.device or returns_state:
+                yield from _alone(alike)
                 continue
             shared = permit.shared
-            pick = itemgetter(*shared) if shared else len
-            for same in _split(alike, [pick(step.fed) for step in alike]):
-                rules = permit.rules(same[0].values, shapes, partial(self._store.read, same[0].held))
-                relative = rules and rules.key([*kind.shapes, *shapes])
-                if rules is None or relative is None or permit.shared != shared:
-                    yield from (([step], None) for step in same)
-                else:
-                    groups.setdefault((kind.carry, relative, want, pick(same[0].fed)), (rules, []))[1].extend(same)
-        for rules, group in groups.values():
-            yield from self._stacks(rules, group)
+            for same in _split(alike, *[[step.fed[index] for step in alike] for index in shared]):
+                sample = next((step for step in same if step.held[0].nbytes), same[0])
+                rules = permit.rules(sample.values, sample.held[0].shapes, partial(self._store.read, sample.held))
+                yield from _alone(same) if rules is None or permit.shared != shared else self._by_shape(rules, same)
+
+    def _by_shape(self, rules: Rules, steps: Sequence[Step]) -> Iterator[Launch]:
+        forms, kinds = [step.held[0] for step in steps], [step.kind for step in steps]
+        groups = defaultdict[object, list[Step]](list)
+        for same in _split(steps, forms, kinds):
+            groups[self._sort(rules, same[0].held[0], same[0].kind)] += same
+        for sort, group in groups.items():
+            yield from _alone(group) if sort is None else self._stacks(rules, group)
+
+    def _sort(self, rules: Rules, form: Form, kind: Kind) -> object:
+        """Stands for the rules' key, which is slow both to make and to hash."""
+        if (known := (id(rules), form, kind)) not in self._sorts:
+            if len(self._sorts) >= _MOST_SORTS:
+                self._sorts.clear()
+            key = rules.key([*kind.shapes, *form.shapes])
+            self._sorts[known] = key and self._sorts.setdefault(key, object())
+        return self._sorts[known]
 
     def _stacks(self, rules: Rules, steps: list[Step]) -> Iterator[Launch]:
         """The longest states go together, so that a group which must be split is padded less."""
@@ -73,7 +92,7 @@ class Grouping:
             kinds, fed = [step.kind for step in part], [step.fed for step in part]
             stack = Stack(rules, kinds, fed, form.shapes, count) if len(part) > 1 else None
             if stack is None or stack.hides_a_whole_row():
-                yield from (([step], None) for step in part)
+                yield from _alone(part)
             else:
                 yield part, stack
 

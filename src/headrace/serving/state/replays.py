@@ -156,6 +156,10 @@ class Replays:
             router.scheduler.widen(plan.bucket, compiled, values)
         if looks_ahead:
             self._look_ahead(carry, form, after, fed, want, binding.changes)
+        elif stack is not None and tuple not in map(type, binding.changes):
+            for form in {form for form, _ in after}:  # likewise, for the next launch of these states
+                form.loads(binding.targets)
+                form.move(binding.changes, binding.sources, False)
         return Stepping(pending, lambda _: after)
 
     def _look_ahead(
