@@ -12,11 +12,11 @@ from onnx import helper, numpy_helper
 torch = pytest.importorskip("torch")
 
 from headrace.backends.lowered.graph import Lowered, Style, Weights  # noqa: E402
-from headrace.backends.lowered.weights import to_array, to_tensor  # noqa: E402
+from headrace.models.torch.tensors import from_array, to_array  # noqa: E402
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 USUAL = Style()
-OTHER = Style(False, True, True, sdpa=False, merge_qkv=False, unroll_depthwise=True, pointwise_as_matmul=True)
+OTHER = Style(False, True, True)
 """Every choice the other way."""
 _TOLERANCE_BY_ITEMSIZE = {2: 1e-2, 4: 2e-5, 8: 1e-7}
 _TF32 = 5e-3
@@ -39,7 +39,7 @@ def optimised(proto, folder):
 
 
 def placed(lowered, feed, where):
-    return {name: x if name in lowered.host_inputs else to_tensor(x, torch.device(where)) for name, x in feed.items()}
+    return {name: x if name in lowered.host_inputs else from_array(x, torch.device(where)) for name, x in feed.items()}
 
 
 def results(lowered, feed, where="cpu"):
@@ -50,7 +50,7 @@ def traced_results(lowered, feed, where="cpu"):
     """After a run with the same feed. A graph that is compiled for the CPU has one more."""
     traced = lowered.trace(placed(lowered, feed, where))
     assert not any(node.target._schema.is_mutable for node in traced.graph.nodes if hasattr(node.target, "_schema"))
-    inputs = [to_tensor(x, torch.device(where)) for x in feed.values()]
+    inputs = [from_array(x, torch.device(where)) for x in feed.values()]
     return [to_array(result) for result in traced(*inputs, *(each.clone() for each in lowered.constants))]
 
 

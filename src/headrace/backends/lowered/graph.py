@@ -14,8 +14,9 @@ from headrace.backends.lowered.reading import Reader
 from headrace.backends.lowered.run import Run, Value, require
 from headrace.backends.lowered.style import Style
 from headrace.backends.lowered.supported import missing
-from headrace.backends.lowered.weights import Weight, Weights, to_tensor
+from headrace.backends.lowered.weights import Weight, Weights
 from headrace.errors import EngineError
+from headrace.models.torch.tensors import from_array
 from headrace.shapes.specs import Array
 
 __all__ = ["Lowered", "Style", "Weights"]
@@ -30,7 +31,7 @@ class Lowered:
     def __init__(self, model: ir.Model, weights: Weights, style: Style) -> None:
         if (lacking := missing(model)) is not None:
             raise EngineError(f"cannot lower {lacking}")
-        graph, reader = model.graph, Reader(model, weights, style)
+        graph, reader = model.graph, Reader(model, weights)
         # From IR version 4 on, an initializer that is also an input is a default, which a request may replace.
         inputs = [value for value in graph.inputs if model.ir_version >= 4 or not value.is_initializer()]
         self._weights, self._style = weights, style
@@ -69,7 +70,7 @@ class Lowered:
 
         require(self.obstacle is None, f"cannot trace the model: {self.obstacle}")
         where, constants = self._weights.where, self.constants
-        tensors = [to_tensor(x, where) if isinstance(x, np.ndarray) else x.detach() for x in inputs.values()]
+        tensors = [from_array(x, where) if isinstance(x, np.ndarray) else x.detach() for x in inputs.values()]
         fixed = {name: x for name, x in inputs.items() if name in self.host_inputs}
 
         def evaluate(*arguments: torch.Tensor) -> list[torch.Tensor]:
@@ -101,7 +102,7 @@ class Lowered:
                 raise EngineError(f"the input {name!r} is missing")
             if isinstance(value, np.ndarray):
                 stays = name in self.host_inputs or name not in inputs
-                value = np.asarray(value) if stays else to_tensor(value, run.device)
+                value = np.asarray(value) if stays else from_array(value, run.device)
             arguments.append(value)
         try:
             with np.errstate(all="ignore"), torch._C._DisableAutocast():

@@ -22,8 +22,8 @@ from headrace.models.onnx.specialise import LARGEST_READ
 class Reader:
     """Gives each value of a model a slot. `known` holds the constants, by slot."""
 
-    def __init__(self, model: ir.Model, weights: Weights, style: Style) -> None:
-        self._weights, self._style, self._opset = weights, style, opset_of(model)
+    def __init__(self, model: ir.Model, weights: Weights) -> None:
+        self._weights, self._opset = weights, opset_of(model)
         self._has_unsigned = has_unsigned(model)
         self.wanted = wanted_on_host(model.graph)
         self.known: list[Value] = [None, None]
@@ -36,7 +36,7 @@ class Reader:
         slots = [self._define(value) for value in inputs]
         nodes = [node for source in graph if (node := self._node(source)) is not None]
         outputs = [self._slots[value] for value in graph.outputs]
-        block = Block(recognise(nodes, outputs, self.known, self._weights, self._style), slots, outputs, self._opset)
+        block = Block(recognise(nodes, outputs, self.known, self._weights), slots, outputs, self._opset)
         block.when_empty = [_none_of(value) for value in graph.outputs]
         return block
 

@@ -16,7 +16,6 @@ import torch
 
 from headrace.backends.lowered.run import Value
 from headrace.backends.lowered.steps import ABSENT, Node
-from headrace.backends.lowered.style import Style
 from headrace.backends.lowered.weights import Weights
 
 _FUSED_MATMUL = "com.microsoft.FusedMatMul"
@@ -25,15 +24,14 @@ _HALF_ROUNDING = 2e-4
 _SOFTMAXES = ("Softmax", "com.microsoft.BiasSoftmax")
 
 
-def recognise(nodes: list[Node], outputs: list[int], known: list[Value], weights: Weights, style: Style) -> list[Node]:
+def recognise(nodes: list[Node], outputs: list[int], known: list[Value], weights: Weights) -> list[Node]:
     for rewrites in ((_gelu, _silu, _layer_norm, _batch_norm, _attention), (_affine, _bias)):
         net = _Net(nodes, outputs, known, weights)
         for node in net.nodes:
             for rewrite in rewrites:
                 rewrite(net, node)
         nodes = net.nodes
-    net = _Net(nodes, outputs, known, weights)
-    return _merge_products(net) if style.merge_qkv else net.nodes
+    return _merge_products(_Net(nodes, outputs, known, weights))
 
 
 class _Net:

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from headrace.backends.lowered.style import Style
-from headrace.backends.lowered.weights import Weight, Weights, key_of, to_array, to_tensor
+from headrace.backends.lowered.weights import Weight, Weights, key_of
 from headrace.errors import EngineError
+from headrace.models.torch.tensors import from_array, to_array
 from headrace.shapes.specs import Array
 
 Value: TypeAlias = Any
@@ -39,7 +40,7 @@ class Run:
         kind = type(value)
         if kind is np.ndarray:
             if self._weights is None:
-                return to_tensor(value, self.device)
+                return from_array(value, self.device)
             if (weight := self.held.get(key := key_of(value))) is None:
                 weight = self.held[key] = self._weights.of_array(value)
             value = weight

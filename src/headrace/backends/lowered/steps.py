@@ -14,8 +14,8 @@ from headrace.backends.lowered.operators.on_host import ON_HOST
 from headrace.backends.lowered.run import Run, Value
 from headrace.backends.lowered.style import Style
 from headrace.backends.lowered.unsigned import CASTS, widening
-from headrace.backends.lowered.weights import to_array
 from headrace.errors import EngineError
+from headrace.models.torch.tensors import to_array
 
 ABSENT, UNUSED = 0, 1
 """The slots of an input that is left out, and of an output that is."""

@@ -6,30 +6,16 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 import torch
 
 from headrace.models.onnx.load import DTYPES
+from headrace.models.torch.tensors import from_array
 from headrace.shapes.specs import Array
 
 TORCH_TYPES: dict[int, torch.dtype] = {kind: getattr(torch, dtype.name) for kind, dtype in DTYPES.items()}
 NUMPY_TYPES = {TORCH_TYPES[kind]: dtype for kind, dtype in DTYPES.items()}
-
-
-def to_tensor(array: Array, where: torch.device) -> torch.Tensor:
-    """A copy."""
-    copied = np.array(array, order="C")
-    if copied.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(copied.view(np.int16)).view(torch.bfloat16).to(where)
-    return torch.from_numpy(copied).to(where)
-
-
-def to_array(tensor: torch.Tensor) -> Array:
-    tensor = tensor.cpu()
-    array: Array = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-    return array.view(NUMPY_TYPES[tensor.dtype])
 
 
 class Weight:
@@ -77,13 +63,13 @@ class Weights:
     def of(self, source: ir.TensorProtocol) -> Weight:
         def make() -> tuple[torch.Tensor, bool]:
             lent = self._lend(source)
-            return (to_tensor(source.numpy(), self.where), False) if lent is None else (lent, True)
+            return (from_array(source.numpy(), self.where), False) if lent is None else (lent, True)
 
         return self._find(id(source), make, source.shape.numpy())  # `make` holds the source, so its id stays its own
 
     def of_array(self, array: Array) -> Weight:
         kept = array.copy()  # it may be a caller's input
-        return self._find(key_of(array), lambda: (to_tensor(kept, self.where), False), array.shape)
+        return self._find(key_of(array), lambda: (from_array(kept, self.where), False), array.shape)
 
     def derive(
         self,

@@ -56,7 +56,7 @@ def in_one_kernel(run: Run, q: Tensor, k: Tensor, v: Tensor, scale: float, masks
     That kernel only adds a mask, which lets a NaN through. So a mask that chooses must hide whole keys with -inf,
     and those keys are zeroed.
     """
-    if not run.style.sdpa or not q.ndim == k.ndim == v.ndim == 4 or not q.shape[:2] == k.shape[:2] == v.shape[:2]:
+    if not q.ndim == k.ndim == v.ndim == 4 or not q.shape[:2] == k.shape[:2] == v.shape[:2]:
         return None
     if q.shape[3] % 8 or v.shape[3] % 8 or q.dtype == torch.float64 or not (q.numel() and k.numel()):
         return None

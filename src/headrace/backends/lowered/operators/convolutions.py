@@ -1,7 +1,5 @@
 """Convolutions."""
 
-import itertools
-import math
 from collections.abc import Sequence
 
 import torch
@@ -10,12 +8,9 @@ from torch import Tensor
 from headrace.backends.lowered import products
 from headrace.backends.lowered.operators.activations import activate
 from headrace.backends.lowered.operators.layout import pad_with
-from headrace.backends.lowered.operators.table import along, lowers, widened
-from headrace.backends.lowered.operators.windows import Windows, windows
+from headrace.backends.lowered.operators.table import along, lowers
+from headrace.backends.lowered.operators.windows import windows
 from headrace.backends.lowered.run import Run, Value, require
-
-_MOST_UNROLLED = 49
-"""The elements of the largest depthwise filter that is written out."""
 
 
 def _channels_last(x: Tensor) -> Tensor:
@@ -44,41 +39,17 @@ def conv(
     activation: str = "",
     activation_params: Sequence[float] = (),
 ) -> Tensor:
-    filters, depth, *kernel = w.shape
-    at, style = windows(x.shape[2:], tuple(kernel), strides, dilations, pads, auto_pad), run.style
+    _, depth, *kernel = w.shape
+    at = windows(x.shape[2:], tuple(kernel), strides, dilations, pads, auto_pad)
     require(x.shape[1] == depth * group, "the input and the filters differ in channels")
     require(min(at.counts) > 0, "the input is smaller than the filters")
-    if style.unroll_depthwise and 1 < group == filters == x.shape[1] and math.prod(kernel) <= _MOST_UNROLLED:
-        y = _depthwise(run, x, w, b, at)
-    elif style.pointwise_as_matmul and group == 1 == math.prod(kernel) and not any((*at.before, *at.after)):
-        x = x[(..., *(slice(None, None, stride) for stride in at.strides))]
-        y = products.matmul(x.movedim(1, -1), run.tensor(w).flatten(1).t(), b).movedim(-1, 1)
-    else:
-        padding = at.before
-        if at.before != at.after:
-            x, padding = pad_with(x, at.before, at.after), (0,) * len(kernel)
-        geometry = at.strides, padding, at.dilations, False, (0,) * len(kernel), group
-        x, w = _laid_out(run, x, w)
-        y = products.convolve(x, w, b, *geometry, style.cudnn)
+    padding = at.before
+    if at.before != at.after:
+        x, padding = pad_with(x, at.before, at.after), (0,) * len(kernel)
+    geometry = at.strides, padding, at.dilations, False, (0,) * len(kernel), group
+    x, w = _laid_out(run, x, w)
+    y = products.convolve(x, w, b, *geometry, run.style.cudnn)
     return activate(run, y if added is None else y + added, activation, activation_params)
-
-
-def _taps_first(w: Tensor) -> Tensor:
-    return w.flatten(1).t().contiguous()
-
-
-def _depthwise(run: Run, x: Tensor, w: Value, b: Tensor | None, at: Windows) -> Tensor:
-    taps, padded = run.derived("taps first", _taps_first, w), widened(pad_with(x, at.before, at.after))
-    y = None if b is None else along(b, 1, x.ndim)
-    for tap, offsets in enumerate(itertools.product(*map(range, at.kernel))):
-        cuts = [
-            slice(offset * dilation, offset * dilation + (count - 1) * stride + 1, stride)
-            for offset, dilation, count, stride in zip(offsets, at.dilations, at.counts, at.strides, strict=True)
-        ]
-        term = padded[(..., *cuts)] * along(taps[tap], 1, x.ndim)
-        y = term if y is None else term + y
-    assert y is not None
-    return y.to(x.dtype)
 
 
 @lowers("ConvTranspose", anywhere=(1,))

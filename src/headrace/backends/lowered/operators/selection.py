@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.backends.lowered.operators.table import axis_of, lowers
 from headrace.backends.lowered.run import Run, Value, require
-from headrace.backends.lowered.weights import to_tensor
+from headrace.models.torch.tensors import from_array
 from headrace.shapes.specs import Array
 
 
@@ -30,7 +30,7 @@ def unique(run: Run, x: Tensor, *, axis: int | None = None, sorted: int = 1) -> 
     _, first, inverse, counts = np.unique(array, True, True, True, axis)
     order = np.arange(len(first)) if sorted else first.argsort()
     results = array.take(first[order], axis), first[order], order.argsort()[inverse.ravel()], counts[order]
-    return tuple(to_tensor(result, run.device) for result in results)
+    return tuple(from_array(result, run.device) for result in results)
 
 
 @lowers("NonMaxSuppression", host=(2, 3, 4), folds=False)
@@ -60,7 +60,7 @@ def suppress(
         low, high = np.minimum(first, second), np.maximum(first, second)
     groups = np.split(np.arange(len(places)), np.flatnonzero(np.diff(places[:, :2], axis=0).any(1)) + 1)
     kept = [row for rows in groups for row in _best(rows, low, high, limit, threshold)]
-    return to_tensor(places[kept], run.device)
+    return from_array(places[kept], run.device)
 
 
 def _best(rows: Any, low: Any, high: Any, limit: int, threshold: float) -> list[int]:
