@@ -192,6 +192,8 @@ class Traits:
     """Whether a graph holds other kernels than the engine's own call, so that a build pays on the CPU too."""
     folds: bool = False
     """Whether a rewriting makes its graph quicker even where there is nothing to pad or resolve."""
+    added_weight_bytes: Callable[[], int] = lambda: 0
+    """What its instances have put on the device beyond `weight_bytes`, and share."""
     kind: str = "an ONNX model"
     """What a message calls the model."""
     rewriter: Rewriter | None = None

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from functools import partial
 from math import inf
 from typing import Any, Protocol
 
@@ -14,7 +13,7 @@ from headrace.buckets.builder import Steps
 from headrace.buckets.contest import Contest
 from headrace.buckets.eviction import Eviction
 from headrace.buckets.table import Table
-from headrace.errors import CaptureError, CaptureInterruptedError, EngineError, HeadraceError, RewriteError
+from headrace.errors import CaptureInterruptedError, EngineError, HeadraceError, RewriteError
 from headrace.runtime.program import Program
 from headrace.runtime.request import on_host, snapshot
 from headrace.shapes.specs import Array
@@ -57,7 +56,7 @@ class Challenges:
                 program = yield from make()
             except CaptureInterruptedError:
                 raise
-            except (RewriteError, CaptureError) as error:
+            except HeadraceError as error:  # If the sample is to blame, they all fail, and none is noted.
                 failures.append((kernels, error))
                 continue
             for failure in failures:
@@ -69,30 +68,43 @@ class Challenges:
         """After its build, and when a request reaches its `review_at`. A challenger is checked on these values."""
         if (contest := self.contest) is None or bucket in self._under_way:
             bucket.demand.review_at = inf
-        elif (kernels := contest.challenger(bucket)) is not None:
+        elif (old := bucket.compiled) and (kernels := contest.challenger(bucket, old)) is not None:
             is_urgent, sample = contest.is_urgent(kernels), snapshot(values)
             if self.only_urgent and not is_urgent:
                 contest.note_setback()
             elif self._under_way.setdefault(bucket, sample) is sample:  # Two requests may have come this far.
-                self.urgent.update([bucket] * is_urgent)
-                self._scheduler.add_job(self._prepare(contest, bucket, kernels, sample))
+                self._scheduler.add_job(self._prepare(contest, bucket, old, kernels, sample, is_urgent))
 
-    def _prepare(self, contest: Contest, bucket: Bucket, kernels: Kernels, sample: list[Any]) -> Steps:
+    def _prepare(
+        self, contest: Contest, bucket: Bucket, old: Compiled, kernels: Kernels, sample: list[Any], is_urgent: bool
+    ) -> Steps:
         """The builder goes on with other jobs while an import or a compile runs."""
-        challenge = partial(self._challenge, contest, bucket, kernels, sample)
-        kernels.prepare().add_done_callback(lambda prepared: self._scheduler.add_job(challenge(prepared)))
+        self.urgent.update([bucket] * is_urgent)
+        try:
+            sample, prepared = list(map(on_host, sample)), kernels.prepare()
+        except Exception as error:  # The challenge must still end, since a warm-up may wait for it.
+            (prepared := Future()).set_exception(error)
+        challenge = self._challenge(contest, bucket, old, kernels, sample, prepared)
+        prepared.add_done_callback(lambda _: self._scheduler.add_job(challenge))
         yield None
 
     def _challenge(
-        self, contest: Contest, bucket: Bucket, kernels: Kernels, sample: list[Any], prepared: Future[None]
+        self,
+        contest: Contest,
+        bucket: Bucket,
+        old: Compiled,
+        kernels: Kernels,
+        sample: list[Array],
+        prepared: Future[None],
     ) -> Steps:
+        """A bucket that was evicted and built anew since `old` has another rewriting, which these were not made for."""
         delay = 0
         try:
             if isinstance(failure := prepared.exception(), Exception):
                 contest.note_failure(bucket, kernels, failure)
-            elif bucket.compiled is not None and self._scheduler.claim(bucket):
+            elif bucket.compiled is old and self._scheduler.claim(bucket):
                 try:
-                    yield from self._swap(contest, bucket, bucket.compiled, kernels, list(map(on_host, sample)))
+                    yield from self._swap(contest, bucket, old, kernels, sample)
                 finally:
                     self._scheduler.end_build(bucket)
         except Exception as error:
@@ -120,6 +132,8 @@ class Challenges:
                 return
             if new.outputs != old.outputs:
                 raise RewriteError("they give an output another shape or type")
+            if not self._eviction.has_room_to_swap(bucket, program):
+                raise HeadraceError("memory_limit leaves no room for them")
             # They take turns, so that a busy moment on the device counts against both.
             times = [(build.time(present, old), build.time(program, new)) for _ in range(_TIMED_ROUNDS)]
             old.device_seconds, new.device_seconds = map(min, zip(*times, strict=True))

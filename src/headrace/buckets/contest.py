@@ -42,11 +42,11 @@ class Contest:
         first = min(ready, key=lambda engine: engine.price) if self._replans and not self._is_chosen else self.engine
         yield from dict.fromkeys([first, *ready])
 
-    def challenger(self, bucket: Bucket) -> Kernels | None:
+    def challenger(self, bucket: Bucket, compiled: Compiled) -> Kernels | None:
         """The kernels whose turn has come. Otherwise it notes in the bucket when to ask again."""
-        demand, compiled = bucket.demand, bucket.compiled
+        demand = bucket.demand
         demand.review_at = inf
-        if compiled is None or compiled.rewritten is None or bucket.refusal is not None:
+        if compiled.kernels is None or compiled.rewritten is None or bucket.refusal is not None:
             return None
         if compiled.fused is not None and demand.requests >= bucket.rematch_at:
             bucket.verdicts.pop(compiled.fused.name, None)

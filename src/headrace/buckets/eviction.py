@@ -28,8 +28,9 @@ def held_by(programs: Iterable[Program]) -> int:
 class Eviction:
     """Keeps a table's programs within the budget. Only the builder's thread changes anything through it."""
 
-    def __init__(self, table: Table, budget: Budget, any_shape: Bucket) -> None:
+    def __init__(self, table: Table, budget: Budget, any_shape: Bucket, added_weight_bytes: Callable[[], int]) -> None:
         self._table, self._budget, self._any_shape = table, budget, any_shape
+        self._added_weight_bytes = added_weight_bytes
 
     def admits(self, bucket: Bucket, pending: int) -> bool:
         """A newcomer must be clearly busier than what it displaces, or equal shapes would take turns forever."""
@@ -79,6 +80,11 @@ class Eviction:
         bucket.put_off(self._no_room(held_by([program])), bucket.demand.requests + 8)
         return False
 
+    def has_room_to_swap(self, bucket: Bucket, program: Program) -> bool:
+        """Other kernels for a bucket displace no other bucket."""
+        held = self._held([other for other in self._table.built if other is not bucket], [program])
+        return held - self._budget.program_bytes <= max(0, self._budget.room_for_programs())
+
     def shrink(self) -> None:
         self._make_room([], False, lambda _: True)
 
@@ -96,7 +102,8 @@ class Eviction:
         return has_room
 
     def _held(self, buckets: Iterable[Bucket], more: Iterable[Program] = ()) -> int:
-        return held_by([*more, *(program for bucket in (self._any_shape, *buckets) for program in bucket.programs)])
+        programs = [program for bucket in (self._any_shape, *buckets) for program in bucket.programs]
+        return held_by([*more, *programs]) + self._added_weight_bytes()
 
     def recount(self) -> None:
         self._budget.program_bytes = self._held(self._table.built)

@@ -62,7 +62,7 @@ class Scheduler:
         """Its programs take every shape, and so are never captured."""
         names = [spec.name for spec in table.declared.specs]
         self.any_shape.publish(Compiled(), EagerProgram(backend.shared, names))
-        self._eviction = Eviction(table, budget, self.any_shape)
+        self._eviction = Eviction(table, budget, self.any_shape, self._traits.added_weight_bytes)
         self.challenges = Challenges(self, table, self._eviction, self._traits)
         self.builds = self.pending = 0
         self.closed = self._warned = self._shrinking = False

@@ -84,7 +84,9 @@ class Chain:
         for router, plan, compiled, _, _ in line.links:
             program = compiled.pick(stream)
             is_stale = router.table.epoch != plan.epoch or compiled.crowding >= CROWDED
-            if not isinstance(program, GraphProgram) or is_stale:
+            # Other kernels are tried on a request's values, which only a stage's own router sees.
+            is_due = plan.bucket.demand.requests >= plan.bucket.demand.review_at
+            if not isinstance(program, GraphProgram) or is_stale or is_due:
                 self._lines.pop(key, None)
                 return None
             programs.append(program)

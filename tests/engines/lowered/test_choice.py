@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import Future
 
+import numpy as np
 import pytest
 
 import headrace as hr
@@ -18,7 +19,7 @@ from headrace.buckets.builder import builder
 from headrace.session import planning
 from headrace.stored.identity import machine, model_digest
 from headrace.tune.space import Facts, changes
-from tests.models import GEMM, assert_same, counted, plain, x
+from tests.models import GEMM, assert_same, counted, floats, model, plain, x
 
 OWN, TORCH, FUSED = "ONNX Runtime's kernels", "PyTorch's kernels", "fused kernels"
 ENGINE = plain(GEMM)
@@ -183,3 +184,73 @@ def test_a_plan_for_pytorchs_kernels_opens_with_or_without_pytorch(cpu, monkeypa
     with hr.Session(GEMM, cpu, plan=plan) as session:
         assert_same(session.run(x(2, 4)), ENGINE(x(2, 4)))
         assert (session.router.traits.rivals is not None) == is_installed
+
+
+def test_a_pytorch_that_cannot_use_the_device_leaves_every_bucket_to_onnx_runtime(device, times, monkeypatch):
+    def unusable(device):
+        raise hr.DeviceError("it is a build for the CPU")
+
+    monkeypatch.setattr("headrace.backends.lowered.model.torch_device", unusable)
+    with auto(device) as session:
+        choices = session.router.scheduler.challenges.contest
+        choices._replans, choices.engine.price = True, 9  # as with convolutions, when PyTorch builds first
+        session.warmup(x(2, 4))
+        assert serve(session, 1) == OWN
+        assert "it is a build for the CPU" in session.explain()
+
+
+def test_kernels_for_an_evicted_bucket_are_not_swapped_into_its_successor(device, times, monkeypatch):
+    compiles = []
+    monkeypatch.setattr(Fused, "prepare", lambda fused: compiles.append(Future()) or compiles[-1])
+    with auto(device) as session:
+        scheduler = session.router.scheduler
+        session.warmup(x(2, 4))
+        assert serve(session, 160) == TORCH and len(compiles) == 1
+        scheduler._eviction.evict(list(session.router.table.built))
+        session.warmup(x(2, 4))
+        compiles[0].set_result(None)
+        assert serve(session, 2) == TORCH
+        assert scheduler.challenges.contest.engine.name == TORCH
+
+
+def test_a_warm_up_ends_when_a_compile_cannot_start(device, times, monkeypatch):
+    monkeypatch.setattr(Fused, "prepare", lambda fused: 1 / 0)
+    with auto(device, options={"compile": True}) as session:
+        session.warmup(x(2, 4))
+        assert "division by zero" in session.explain()
+
+
+def test_the_stages_of_a_straight_pipeline_change_kernels_too(device, times):
+    first = model("(float[n, 4] a) => (float[n, 4] x) { x = Relu(a) }")
+    feed = {"a": np.abs(x(2, 4)["x"])}
+    with hr.Session(first, device, graphs=True) as head, auto(device) as tail, hr.Pipeline([head, tail]) as pipeline:
+        head.warmup(feed)
+        tail.warmup(x(2, 4))
+        for _ in range(170):
+            assert_same(pipeline.run(feed), ENGINE({"x": feed["a"]}), 1e-2)
+            builder.wait_until(lambda: not (head.router.scheduler.pending or tail.router.scheduler.pending))
+        assert head.stats()["fused_replays"] and tail.stats()["fused_replays"]
+
+
+@pytest.mark.parametrize(("limit", "winner"), [(None, TORCH), (3, OWN)])
+def test_merged_weights_are_counted_and_must_fit(cpu, times, limit, winner):
+    """Each weight is 1 MiB, of which ONNX Runtime has two copies on the CPU. The limit is what remains, in MiB."""
+    source = model(
+        "(float[n, 512] x) => (float[n, 512] y) { a = MatMul(x, v)  b = MatMul(x, w)  y = Mul(a, b) }",
+        v=floats(512, 512),
+        w=floats(512, 512, seed=1),
+    )
+    keywords = {"options": {"compile": False}, "memory_limit": limit and (4 + limit) << 20}
+    with hr.Session(source, cpu, graphs=True, **keywords) as session:
+        session.warmup(feed := x(2, 512))
+        before = session.router.budget.program_bytes
+        for _ in range(6):
+            session.run(feed)
+            builder.wait_until(lambda: not session.router.scheduler.pending)
+        assert f"using {winner}" in session.explain()
+        if winner == TORCH:
+            assert session.stats()["device_bytes"] >= 6 << 20
+        else:
+            assert "memory_limit leaves no room" in session.explain()
+            assert session.router.budget.program_bytes == before
+            assert not session.router.traits.added_weight_bytes()

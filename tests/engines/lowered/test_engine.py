@@ -11,7 +11,10 @@ import torch
 
 import headrace as hr
 from benchmarks.workloads import encoder, minilm, ocr, silero
+from headrace.backends.lowered import choice
+from headrace.backends.lowered.backend import LoweredBackend
 from headrace.backends.lowered.graph import Lowered
+from headrace.runtime.request import Want
 from tests.models import GEMM, assert_same, counted, floats, model, open_session, plain, x
 
 LOOKUP = model("(int64[n] i) => (float[n, 64] y) { y = Gather(w, i) }", w=floats(64, 64))
@@ -92,7 +95,7 @@ def test_the_weights_are_on_the_device_once(device):
         for rows in (1, 8):
             session.warmup(x(rows, 512))
         assert session.stats()["buckets"] == 2
-        assert session.router.backend.lowered()._weights.nbytes == 0
+        assert session.router.backend.lowered().weights.nbytes == 0
 
 
 def settings():
@@ -175,3 +178,44 @@ def test_without_pytorch_the_engine_names_the_extra():
 def test_options_that_cannot_hold_are_refused(keywords, words):
     with pytest.raises(hr.InputError, match=words):
         hr.Session(GEMM, "cpu", **keywords)
+
+
+@pytest.mark.parametrize("has_provider", [True, False])
+def test_a_model_that_lacks_only_its_noise_is_lowered_in_pieces(device, monkeypatch, has_provider):
+    def noisy(seed=""):
+        layers = " ".join(f"h{n + 1} = Tanh(h{n})" for n in range(40))
+        body = f"h0 = MatMul(x, w) {layers} e = RandomUniformLike{seed}(h40) y = Add(h40, e)"
+        return model(f"(float[n, 64] x) => (float[n, 64] y, float[n, 64] h40) {{ {body} }}", w=floats(64, 64))
+
+    def opened(*given, **keywords):
+        return LoweredBackend(*given, **keywords | {"has_provider": has_provider})
+
+    monkeypatch.setattr(choice, "LoweredBackend", opened)
+    with hr.Session(noisy(), device, engine="torch") as session:
+        session.warmup(feed := x(8, 64))
+        first, second = (session.run(feed) for _ in range(2))
+        whole = session.router._start_whole(feed, Want(names := tuple(first), names, ()), None, True).finish()
+        assert session.stats()["replays"] == 2 and "using PyTorch's kernels" in session.explain()
+    for results in (first, whole):
+        assert np.allclose(results["h40"], plain(noisy())(feed)["h40"], atol=1e-2)
+        assert 0.4 < (results["y"] - results["h40"]).mean() < 0.6
+    assert (first["y"] != second["y"]).any()
+    if not has_provider:
+        with pytest.raises(hr.DeviceError, match="RandomUniformLike"):
+            hr.Session(noisy("<seed = 1.0>"), device, engine="torch")
+
+
+@pytest.mark.gpu
+def test_a_graph_outlives_the_clearing_of_cublas_workspaces():
+    """`torch.compile(mode="reduce-overhead")` clears them. The second session gets the first one's streams."""
+    weight = (floats(8192, 16) / 64).astype(np.float16)
+    source = model("(float16[4, 8192] x) => (float16[4, 16] y) { y = MatMul(x, w) }", w=weight)
+    feed = {"x": floats(4, 8192).astype(np.float16)}
+    for clears in (False, True):
+        with hr.Session(source, "cuda", engine="torch") as session:
+            session.warmup(feed)
+            before = session.run(feed)
+            if clears:
+                torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()
+            assert_same(session.run(feed), before)

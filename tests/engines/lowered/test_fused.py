@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -106,3 +108,16 @@ def test_closing_ends_the_worker_and_removes_its_files(cpu, worker, tmp_path):
 def test_compile_false_never_starts_a_worker(cpu):
     with hr.Session(GEMM, cpu, engine="torch", options={"compile": False}) as session:
         assert session.router.traits.rivals.fuser is None
+
+
+def test_a_fork_during_compiles_can_compile():
+    script = """
+import os
+from headrace.backends.fused import jobs
+while jobs._turns.acquire(blocking=False):
+    pass
+if not os.fork():
+    os._exit(not jobs._turns.acquire(blocking=False))
+assert not os.wait()[1]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=100)

@@ -20,7 +20,17 @@ LONGEST_SECONDS = 900
 _WORKER = "headrace.backends.fused.worker"
 _THREADS = 4
 _POLL_SECONDS = 0.1
-_turns = threading.Semaphore(max(1, min(3, int(cpu_allowance()) // _THREADS)))
+
+
+def _free_turns() -> None:
+    """A forked child has none of its parent's threads to give theirs back."""
+    global _turns
+    _turns = threading.Semaphore(max(1, min(3, int(cpu_allowance()) // _THREADS)))
+
+
+_turns: threading.Semaphore
+_free_turns()
+os.register_at_fork(after_in_child=_free_turns)
 
 
 class Job:
@@ -40,7 +50,7 @@ class Job:
                 started = time.perf_counter()
                 record = self._compile(graph, job)
                 self.seconds = time.perf_counter() - started
-        except (EngineError, OSError, ValueError) as error:
+        except Exception as error:
             self.done.set_exception(EngineError(f"the compiler failed: {error}"))
         else:
             self.done.set_result(record)

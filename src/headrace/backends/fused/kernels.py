@@ -17,7 +17,6 @@ from headrace.backends.lowered.styles import fused_style
 from headrace.backends.protocol import Instance
 from headrace.device.device import Device
 from headrace.device.stream import Stream
-from headrace.errors import EngineError
 from headrace.fingerprints import file_digest, key_of
 from headrace.models.onnx.load import tensors
 from headrace.models.onnx.saved import Store
@@ -104,12 +103,12 @@ class Fused:
         try:
             loading.import_in_background().result()
             self._record, self._fuser.seconds = job.done.result(), job.seconds
-        except EngineError as error:
+            if self._fuser.store is not None:
+                self._fuser.store.put(KIND, key, self._record)
+        except Exception as error:  # A warm-up may be waiting for `done`.
             done.set_exception(error)
-            return
-        if self._fuser.store is not None:
-            self._fuser.store.put(KIND, key, self._record)
-        done.set_result(None)
+        else:
+            done.set_result(None)
 
     def instance(self, stream: Stream, rewritten: Any) -> Instance:
         return self._fuser.lowered().fused_instance(self._model, self._record, stream)

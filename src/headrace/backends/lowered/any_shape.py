@@ -20,9 +20,9 @@ class AnyShape:
 
     obstacle = None
 
-    def __init__(self, lowered: Lowered, reference: Call, stream: Stream, target: Target) -> None:
+    def __init__(self, lowered: Lowered | None, reference: Call, stream: Stream, target: Target) -> None:
         self._lowered, self._reference, self._stream, self._target = lowered, reference, stream, target
-        self.host_inputs = lowered.host_inputs
+        self.host_inputs = frozenset[str]() if lowered is None else lowered.host_inputs
         self.fault: str | None = None
         """Why it no longer runs any request itself."""
         self.failure: str | None = None
@@ -32,7 +32,7 @@ class AnyShape:
 
     def __call__(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
         results = failure = None
-        if self.fault is None:
+        if self._lowered is not None and self.fault is None:
             try:
                 with self._turn, self._target.on(self._stream):
                     results = self._lowered(inputs, outputs)

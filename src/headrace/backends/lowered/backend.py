@@ -27,6 +27,7 @@ _ADVICE = (
     "PyTorch's build for this GPU is not installed. With it, this model's buckets would take less memory, and its busy "
     "ones would be compiled into fewer kernels."
 )
+_STAYS = "It stays on ONNX Runtime's kernels, since PyTorch's cannot run it: {}."
 _BUILD_SECONDS = 0.25
 
 
@@ -52,13 +53,18 @@ class LoweredBackend(OrtBackend):
         self._lowered: LoweredModel | None = None
         self._fuser: Fuser | None = None
         self._advice: str | None = None
-        self.traits = replace(self.traits, explain=self._explain)
+        self.traits = replace(self.traits, explain=self._explain, added_weight_bytes=self._added_weight_bytes)
+        if not has_provider and self._optimised is not None:  # The CPU's two copies are one on the device.
+            self.traits = replace(self.traits, weight_bytes=self.traits.weight_bytes // 2)
         traits, optimised = self.traits, self._optimised
         lack: str | None
         if optimised is None or traits.plain_reason is not None:
             lack = traits.plain_reason or traits.capture_obstacle or "it is given no graphs"
         else:
             lack = missing(optimised.model)
+            if lack is not None and (only_torch or compiles) and missing(optimised.model, but_noise=True) is None:
+                self._leave_to_pieces(lack, has_provider)
+                return
         if lack is not None and not has_provider:
             self.close()
             raise DeviceError(
@@ -67,7 +73,7 @@ class LoweredBackend(OrtBackend):
                 + ", or pass device='cpu'"
             )
         if lack is not None or optimised is None:
-            self._advice = f"It stays on ONNX Runtime's kernels, since PyTorch's cannot run it: {lack}."
+            self._advice = _STAYS.format(lack)
             return
         if not (only_torch or loading.may_use_a_gpu() or device.driver.is_host):
             self._advice = _ADVICE
@@ -81,6 +87,14 @@ class LoweredBackend(OrtBackend):
             replans = not device.driver.is_host and screen.has_convolution(optimised.model)
             obstacle = screen.capture_obstacle(optimised.model)
             self.traits = replace(self.traits, replans=replans, capture_obstacle=obstacle)
+
+    def _leave_to_pieces(self, lack: str, has_provider: bool) -> None:
+        """A cut replaces the model's noise, and its pieces are lowered. ONNX Runtime runs it only whole."""
+        self.traits = replace(self.traits, compiles=True, made_on_the_cpu=frozenset())
+        self._advice = _STAYS.format(lack)
+        if not has_provider:
+            self.lowered().leave_to_reference(f"PyTorch's kernels lack {lack}. It has only the CPU")
+            self.only_torch, self.shared = True, self.lowered().shared()
 
     def lowered(self) -> "LoweredModel":
         from headrace.backends.lowered.model import LoweredModel
@@ -111,12 +125,12 @@ class LoweredBackend(OrtBackend):
         return self.lowered().any_shape.run_on_host(feed, outputs)
 
     def _explain(self) -> str | None:
-        if (lowered := self._lowered) is None:
-            return self._advice
-        if (fault := lowered.any_shape.fault) is not None:
-            return f"ONNX Runtime runs the requests with no graph, since {fault}."
-        failure = lowered.any_shape.failure
-        return failure and f"ONNX Runtime has run a request with no graph, after this: {failure}"
+        return self._advice if (lowered := self._lowered) is None else lowered.explain()
+
+    def _added_weight_bytes(self) -> int:
+        """Where ONNX Runtime has only the CPU, `weight_bytes` stands for a copy that the lowering makes."""
+        own = 0 if (lowered := self._lowered) is None else lowered.weights.nbytes
+        return own if self._device is self._target else max(0, own - self.traits.weight_bytes)
 
     def tuning(self) -> Tuning:
         found = Tuning() if self.only_torch else super().tuning()

@@ -9,7 +9,7 @@ import torch
 
 from headrace.backends.lowered import products
 from headrace.backends.lowered.capture import PooledGraph
-from headrace.backends.torch.graph import recording_stream
+from headrace.backends.torch.graph import keep_workspaces, recording_stream
 from headrace.device.graph import DriverGraph, Graph
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
@@ -53,6 +53,7 @@ class LoweredInstance:
         self.stream, self._forward, self._target, self._where = stream, forward, target, target.where
         self.host_inputs = forward.host_inputs
         self.obstacle = f"the value of {min(self.host_inputs)!r} is needed on the host" if self.host_inputs else None
+        self._needs_workspaces = False
 
     def _viewed(self, tensors: Mapping[str, Tensor | Array]) -> dict[str, Any]:
         return {name: t if isinstance(t, np.ndarray) else view(t, self._where) for name, t in tensors.items()}
@@ -74,7 +75,9 @@ class LoweredInstance:
 
         def run() -> None:
             with self._target.on(self.stream):
+                products.used_pytorchs.set(False)
                 self._write(sources, targets)
+                self._needs_workspaces = products.used_pytorchs.get()
 
         return lambda: self.stream.device.driver.enqueue(run, self.stream.handle)
 
@@ -86,6 +89,9 @@ class LoweredInstance:
             return DriverGraph(run, self.stream)
         eager, self.stream = self.stream, recording_stream(self.stream)
         try:
+            if self._needs_workspaces:  # They take tens of megabytes, which most float32 models can do without.
+                with self._target.on(self.stream):
+                    keep_workspaces(self._where)
             with torch.cuda.device(self._where):
                 return PooledGraph(run, self.stream, self._where)
         finally:

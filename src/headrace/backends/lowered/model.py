@@ -1,6 +1,7 @@
 """One ONNX model's share of PyTorch: its weights, and the instances that use them. Importing this imports PyTorch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
@@ -30,15 +31,28 @@ class LoweredModel:
             tensor = optimised.on_device(weight)
             return view(tensor, where) if tensor is not None and tensor.device == device else None
 
-        self._weights, self._stream = Weights(where, lend), device.stream()
-        self._any_shape_on: Callable[[Stream], AnyShape] = lambda stream: AnyShape(
-            self._lower(optimised.model, ANY_SHAPE), reference, stream, self._target
-        )
-        self.any_shape = self._any_shape_on(self._stream)
+        self.weights, self._stream = Weights(where, lend), device.stream()
+        self._model, self._reference = optimised.model, reference
+
+    @cached_property
+    def any_shape(self) -> AnyShape:
+        """Made only if it is used, since it would keep the merged weights of kernels that lost their contest."""
+        return self._any_shape_on(self._stream)
+
+    def _any_shape_on(self, stream: Stream) -> AnyShape:
+        return AnyShape(self._lower(self._model, ANY_SHAPE), self._reference, stream, self._target)
+
+    def explain(self) -> str | None:
+        if "any_shape" not in vars(self):
+            return None
+        if (fault := self.any_shape.fault) is not None:
+            return f"ONNX Runtime runs the requests with no graph, since {fault}."
+        failure = self.any_shape.failure
+        return failure and f"ONNX Runtime has run a request with no graph, after this: {failure}"
 
     def _lower(self, model: ir.Model, style: Mapping[str, bool]) -> Lowered:
         with self._target.on(self._stream):
-            return Lowered(model, self._weights, Style(**style))
+            return Lowered(model, self.weights, Style(**style))
 
     def shared(self) -> Instance:
         return LoweredInstance(self.any_shape, self._stream, self._target)
@@ -46,6 +60,10 @@ class LoweredModel:
     def shared_on(self, stream: Stream) -> Instance:
         """Another that takes any shape, for an engine that has a stream already."""
         return LoweredInstance(self._any_shape_on(stream), stream, self._target)
+
+    def leave_to_reference(self, reason: str) -> None:
+        self.any_shape = AnyShape(None, self._reference, self._stream, self._target)
+        self.any_shape.fault = reason
 
     def instance(self, model: ir.Model, stream: Stream) -> Instance:
         return LoweredInstance(self._lower(model, CAPTURED), stream, self._target)
@@ -63,5 +81,6 @@ class LoweredModel:
             give_back_memory()
 
     def close(self) -> None:
-        del self._weights, self.any_shape, self._any_shape_on
+        vars(self).pop("any_shape", None)
+        del self.weights
         self.trim()

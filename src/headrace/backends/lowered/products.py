@@ -10,12 +10,16 @@ from headrace.backends.lowered import cublas
 
 uses_tf32: ContextVar[bool] = ContextVar("uses_tf32", default=True)
 """Whether float32 is multiplied in TF32 on this thread."""
+used_pytorchs: ContextVar[bool] = ContextVar("used_pytorchs", default=False)
+"""Set when a product on this thread is PyTorch's own, whose workspace PyTorch keeps for each stream."""
 
 
 def matmul(a: Any, b: Any, bias: Any = None, *, out: Any = None) -> Any:
     """`a @ b + bias`, with NumPy's broadcasting."""
     is_row = bias is not None and b.ndim == 2 and bias.shape == b.shape[1:]
     is_ours = _needs_cublas(a, b) and (out is None or out.stride(-1) == 1)
+    if not is_ours:
+        used_pytorchs.set(True)
     if a.ndim < 2 or b.ndim < 2 or not (is_ours or is_row):
         product = torch.matmul(a, b, out=out)
     elif b.ndim == 2:
@@ -46,6 +50,7 @@ def _needs_cublas(a: Any, b: Any) -> bool:
 
 def addmm(bias: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1, out: Any = None) -> Any:
     if (alpha, beta) != (1, 1):
+        used_pytorchs.set(True)
         return torch.addmm(bias, a, b, beta=beta, alpha=alpha, out=out)
     return matmul(a, b, bias[0] if bias.ndim == 2 and not bias.stride(0) else bias, out=out)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from headrace.models.onnx.cut import noise
 from headrace.models.onnx.load import DTYPES
 
 _STANDARD = """
@@ -54,9 +55,9 @@ def opset_of(model: ir.Model) -> int:
     return model.opset_imports.get("", model.opset_imports.get("ai.onnx", NEWEST_OPSET))
 
 
-def missing(model: ir.Model) -> str | None:
-    """A phrase for the first thing in the model that cannot be lowered."""
-    return next(_lacks(model), None)
+def missing(model: ir.Model, *, but_noise: bool = False) -> str | None:
+    """A phrase for the first thing in the model that cannot be lowered. Noise is random numbers with no seed."""
+    return next(_lacks(model, but_noise), None)
 
 
 def has_unsigned(model: ir.Model) -> bool:
@@ -65,11 +66,13 @@ def has_unsigned(model: ir.Model) -> bool:
     return not {ir.DataType.UINT16, ir.DataType.UINT32}.isdisjoint([*kinds, *(v.dtype for v in model.graph.inputs)])
 
 
-def _lacks(model: ir.Model) -> Iterator[str]:
+def _lacks(model: ir.Model, but_noise: bool) -> Iterator[str]:
     opset, graph = opset_of(model), model.graph
     if not _OLDEST_OPSET <= opset <= NEWEST_OPSET:
         yield f"opset {opset}"
     for node in graph.all_nodes():
+        if but_noise and node.op_type in noise.OPERATORS and not node.domain and "seed" not in node.attributes:
+            continue
         if (name := name_of(node)) not in OPERATORS:
             yield f"the operator {name}"
         if opset < _SINCE.get(name, 0):

@@ -22,7 +22,7 @@ class WholeBackend:
     ) -> None:
         """It keeps nothing of the router that it is made from."""
         self.traits = replace(whole.traits, rewriter=None, rivals=None, explain=lambda: None, replans=False)
-        self.traits = replace(self.traits, compiler=None, refusals=None)
+        self.traits = replace(self.traits, compiler=None, refusals=None, added_weight_bytes=lambda: 0)
         stand_in = SimpleNamespace(stream=whole.device.stream(), host_inputs=whole.backend.shared.host_inputs)
         self.shared = cast(Instance, stand_in)  # no request reaches it
         self._recipe, self._open_whole, self._tuning = recipe, open_whole, whole.backend.tuning()

@@ -29,6 +29,7 @@ _FIRST_OPSET = 11  # which added Range
 _LITERAL_ZEROS = 14  # before it, Reshape takes a size of 0 to mean its input's on that axis
 _SHAPED = {"RandomNormal", "RandomUniform"}
 _LIKE = {"RandomNormalLike", "RandomUniformLike", "Bernoulli"}
+OPERATORS = _SHAPED | _LIKE
 
 
 def is_off(node: ir.Node) -> bool:
