@@ -235,7 +235,9 @@ def test_options_reach_our_sessions_and_the_clients_saved_model_stays_its_own(pa
     assert_same(ours.run(None, FEED), plain.run(None, FEED))
     for rows in (1, 3):
         assert failure(ours.run, None, {"x": floats(rows, 4)}) == failure(plain.run, None, {"x": floats(rows, 4)})
-    used = ours._accelerator.session.router.backend.shared.session.get_session_options()
+    backend = ours._accelerator.session.router.backend
+    # A GPU's shared session is made from a graph that is optimised already.
+    used = (backend._cpu._session or backend.shared.session).get_session_options()
     assert used.graph_optimization_level == options.graph_optimization_level
     assert used.get_session_config_entry("session.disable_prepacking") == "1"
     assert ours.stats()["replays"] == 1 and saved.read_bytes() == b"the client's"

@@ -3,8 +3,13 @@
 import math
 
 import numpy as np
+import onnx
 import pytest
+from onnx import numpy_helper
 
+from headrace.models.onnx.cut import cut
+from headrace.models.onnx.cut.noise import PRIME
+from headrace.models.onnx.cut.steps import SEEDS
 from tests.models import assert_same, counted, floats, open_session, plain
 from tests.pieces.cases import SPEECH, made, rows, sentence
 
@@ -82,6 +87,48 @@ def test_noise_may_be_empty(device, opset):
     with open_session(source, device) as session:
         for shape in ((2, 3), (0, 3), (2, 0)):
             assert session.run({"x": floats(*shape)})["y"].shape == shape
+        assert "model whole" not in session.explain()
+        session.warmup({"x": floats(7, 5)})
+        assert counted(session, lambda: session.run({"x": floats(7, 5)}))["replays"] == 1
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+def test_noise_may_be_a_scalar(device, opset):
+    source = made("(float x) => (float y) { r = RandomNormalLike(x)  y = Add(x, r) }", opset)
+    with open_session(source, device) as session:
+        assert session.run({"x": np.array(1, np.float32)})["y"].shape == () and "whole" not in session.explain()
+
+
+def test_noise_is_not_its_own_mirror_image():
+    """These seeds make the line zero at position 100, which chance does to one in a thousand tensors of a million."""
+    (piece,) = cut(made("(float[n] x) => (float[n] y) { y = RandomUniformLike(x) }")).main.steps
+    seeds = np.random.default_rng(0).integers(1, PRIME, piece.seeds)
+    seeds[:, 1] = -100 * seeds[:, 0] % PRIME
+    y = plain(piece.model({"x": (np.dtype(np.float32), (1,))}))({"x": floats(201), SEEDS: seeds})["y"]
+    assert abs(np.corrcoef(y[:100], y[:100:-1])[0, 1]) < 0.4
+
+
+def test_noise_within_a_branch_on_a_guard_is_fresh(device):
+    source = made(
+        """(float[n, 8] x, bool c) => (float[n, 8] y) {
+            h = MatMul(x, w)
+            y = If<then_branch = a () => (float[n, 8] p) { r = RandomNormalLike<dtype = 1>(h)  p = Add(h, r) },
+                   else_branch = b () => (float[n, 8] q) { q = Neg(h) }>(c)
+        }"""
+    )
+    with open_session(source, device) as session:
+        session.warmup(feed := rows(3) | {"c": np.array(True)})
+        assert len({session.run(feed)["y"].tobytes() for _ in range(3)}) == session.stats()["replays"] == 3
+
+
+def test_a_model_with_noise_and_sparse_weights_keeps_them(cpu):
+    proto = onnx.load_from_string(
+        made("(float[n, 8] x) => (float[n, 8] y, float[n, 8] r) { y = MatMul(x, thin)  r = RandomNormalLike(x) }")
+    )
+    values, places = numpy_helper.from_array(floats(2), "thin"), numpy_helper.from_array(np.int64([0, 9]))
+    proto.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [8, 8]))
+    with open_session(source := proto.SerializeToString(), cpu) as session:
+        assert_same(session.run(rows(3), ["y"]), {"y": plain(source)(rows(3))["y"]})
 
 
 def test_a_seeded_operator_keeps_the_engines_sequence(device):

@@ -109,7 +109,7 @@ def test_one_bucket_serves_many_predicted_lengths(device):
     ids=["no boxes", "every box", "no frames", "negative frames", "no rows", "no turns", "never starts"],
 )
 def test_an_empty_or_a_full_result_is_the_engines(device, source, usual, odd, length):
-    engine = plain(source, device)
+    engine = plain(source, None if source is SPEECH else device)  # its CUDA kernel for noise divides by the size
     with warm(source, device, [usual]) as session:
         for feed in (odd, odd, usual, odd):
             assert_same(results := session.run(feed), engine(feed), TOLERANCE)
@@ -126,6 +126,51 @@ def test_a_predicted_length_past_the_limit_is_refused_before_any_memory_is_taken
                 call(sentence(each=each))
         assert session.stats()["device_bytes"] <= held + (1 << 16)
         assert_same(session.run(feed := sentence(each=200)), plain(SPEECH, device)(feed), TOLERANCE)
+
+
+def test_an_odd_request_for_no_noise_does_not_reach_the_devices_own_kernel(device):
+    with warm(SPEECH, device, [sentence()]) as session:
+        for to in ("host", "device"):
+            assert_same(results := session.run(feed := sentence(each=-2), to=to), plain(SPEECH)(feed))
+            assert isinstance(results["wave"], hr.Tensor) == (to == "device")
+        assert session.router._members.whole is None and session.stats()["eager_runs"] == 2
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "start = ReduceMin<keepdims = 0>(times)  all = Range(start, end, i1)  steps = Sub(all, start)",
+        "is_late = Equal(end, late)  count = Where(is_late, i1, seven)  steps = Range(i0, count, i1)",
+    ],
+    ids=["an offset", "a comparison"],
+)
+def test_a_huge_number_that_is_no_length_is_not_refused(device, steps):
+    source = made(
+        f"""(int64[n] times, float[1, 8] row) => (float[k, 8] y) {{
+            end = ReduceMax<keepdims = 0>(times)  {steps}
+            f = Cast<to = 1>(steps)  column = Unsqueeze(f, second)  y = MatMul(column, row)
+        }}""",
+        **{"late": np.int64(10**12 + 29), "seven": np.int64(7)} if "late" in steps else {},
+    )
+    feeds = [{"times": np.arange(30) + start, "row": floats(1, 8)} for start in (5, 10**12, 10**8, 5)]
+    with warm(source, device, feeds[:1]) as session:
+        for feed in feeds:
+            assert_same(session.run(feed), plain(source)(feed), TOLERANCE)
+        assert session.stats()["replays"] == 2, session.explain()
+
+
+def test_a_loops_body_is_given_true_whatever_number_its_condition_came_from(device):
+    source = made(
+        """(float[n, 8] x, int64 turns) => (float[n, 8] y) {
+            y = Loop<body = b (int64 i, bool go, float[n, 8] p) => (bool on, float[n, 8] q) {
+                k = Cast<to = 1>(go)  m = MatMul(p, w)  q = Add(m, k)
+                total = ReduceL1<keepdims = 0>(q)  on = Cast<to = 9>(total)
+            }>(turns, "", x)
+        }"""
+    )
+    with warm(source, device, [turns(3)]) as session:
+        assert_same(session.run(turns(3)), plain(source)(turns(3)), TOLERANCE)
+        assert session.stats()["replays"] == 1
 
 
 def test_the_pieces_share_one_limit_and_hold_the_weights_once(cpu):

@@ -26,6 +26,8 @@ from headrace.shapes.specs import Array, Shape, format_bytes
 
 _MOST_FORMS = 4
 _MOST_LENGTHS = 16
+_LONGEST_NUMBER = 1 << 20
+"""Of a number that makes no tensor so long, such as the time at which a Range starts."""
 _WORK_PER_ROW = 4096
 """The bytes of input that each row of a predicted length counts for, when buckets are compared."""
 _BYTES_PER_ROW, _BYTES_PER_PAIR = 1 << 20, 64
@@ -68,7 +70,10 @@ class Member:
         if self._footprint is None:
             with suppress(Exception):  # the passes cannot follow every graph, and the length itself is checked too
                 self._footprint = Footprint(self._model, named)
-        nbytes = max(2 * longest, self._footprint.peak(named) if self._footprint else 0)
+        peak = self._footprint.peak(named) if self._footprint else 0
+        if self._footprint and self._footprint.is_complete and longest > max(peak, _LONGEST_NUMBER):
+            raise Unfit(f"{longest:,} decides a size without being one, and is too large to pass as a length")
+        nbytes = max(2 * longest, peak)
         if nbytes > budget.limit - budget.weight_bytes or longest > budget.largest_request // 2:
             need = f"about {format_bytes(int(nbytes))}" if nbytes < 2**63 else "more memory than there is"
             raise OutOfMemoryError(

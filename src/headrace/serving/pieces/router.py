@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
-from headrace.backends.protocol import Call
+from headrace.backends.protocol import Backend, Call
 from headrace.device.staging import inspect
 from headrace.device.stream import Stream
 from headrace.device.tensor import Tensor
 from headrace.errors import EngineError, ModelError
 from headrace.models.onnx.cut import Cut, Kind, Piece
 from headrace.runtime.pending import Pending, Results
-from headrace.runtime.plain import call_engine
+from headrace.runtime.plain import Plain, call_engine
 from headrace.runtime.request import Want, on_host
 from headrace.runtime.route import COUNTS, Route
 from headrace.serving.pieces import Recipe, account, payoff
@@ -55,6 +56,8 @@ class PiecesRouter(Router):
         self._open_backend = lambda *_, **__: backend
         super().__init__(recipe.model, device, options, recipe.engine, recipe.settings, None, SharedBudget)
         self._cut, self._members = cut, Members(device, options, cut.whole, recipe, self.budget)
+        on_cpu = cast(Backend, SimpleNamespace(run=backend.run_on_cpu, traits=self.traits))
+        self._on_cpu = Plain(on_cpu, self.blame, self.pools, is_direct=False)
         self._demands: dict[Want, Demand] = {}
         self._takes_arrays: dict[Piece, bool] = {}
         self._sizes: dict[object, int] = {}
@@ -66,7 +69,7 @@ class PiecesRouter(Router):
         is_small = self.traits.weight_bytes <= payoff.LARGEST_WEIGHTS
         if self.fallback is not None and is_small and not self.scheduler.only_in_warmup:
             calls: dict[str, Call] = {"on the CPU": backend.run_on_cpu}
-            if not (whole.traits.replans or whole.traits.refusals):  # or a look could take seconds
+            if not (whole.traits.replans or whole.traits.refusals or whole.traits.is_random):  # a look is slow or risky
                 calls["on the device"] = backend.run
             self._payoff = payoff.Payoff(calls, self.scheduler.add_job)
         self.fallback = None
@@ -153,11 +156,20 @@ class PiecesRouter(Router):
                 way, (results, route) = None, self._run_pieces(given, want, caller_stream)
         except (Unfit, EngineError) as error:
             self._give_way(error, given, want)
-            return self._start_whole(given, want, caller_stream, True).finish(), Route.EAGER
+            return self._finish_whole(given, want, caller_stream), Route.EAGER
         self._count(route)
         if others is not None and route is not Route.COLD:
             others.note(way, given, want, nbytes, perf_counter() - started)
         return results, route
+
+    def _finish_whole(self, given: dict[str, Any], want: Want, caller_stream: Stream | None) -> Results:
+        """An odd request may ask for no random numbers. ONNX Runtime's CUDA kernel then ends the process."""
+        if self.traits.is_random and not self._runs_whole(given):
+            with suppress(EngineError, ModelError):  # some operators and types exist only on the GPU
+                results = self._on_cpu.start(given, want, caller_stream, True).finish()
+                self._count(Route.EAGER)
+                return results
+        return self._start_whole(given, want, caller_stream, True).finish()
 
     def _give_way(self, error: Unfit | EngineError, given: Mapping[str, Any], want: Want) -> None:
         """Raises if the request is at fault. The engine may accept a model and yet fail on a part of it."""

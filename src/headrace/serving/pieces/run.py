@@ -114,14 +114,16 @@ class Run:
         values, (body,), carried = self._values, loop.blocks, [self._values[name] for name in loop.initial]
         limit = None if loop.limit is None else self._number(values[loop.limit])
         holds = loop.condition is None or self._number(values[loop.condition])
-        condition = Value(np.full(loop.shapes[1], holds, bool))
+        goes_on = Value(np.ones(loop.shapes[1], bool))
+        # After a turn this may be the number that the body would cast to its condition.
+        condition = Value(np.array(holds))
         self._upload_once(body)
         rows: list[list[Value]] = [[] for _ in body.outputs[1 + len(carried) :]]
         for turn in count() if limit is None else range(limit):
             if not self._number(condition):
                 break
             values.update(
-                zip(body.inputs, [Value(np.full(loop.shapes[0], turn, np.int64)), condition, *carried], strict=True)
+                zip(body.inputs, [Value(np.full(loop.shapes[0], turn, np.int64)), goes_on, *carried], strict=True)
             )
             condition, *outputs = self._block(body)
             carried = outputs[: len(carried)]

@@ -36,6 +36,7 @@ class Footprint:
         made |= {tensor: step for step, op in enumerate(ops) for tensor in op.outputs}
         last = {tensor: step for step, op in enumerate(ops) for tensor in op.inputs} | dict.fromkeys(outputs, len(ops))
         tensors: list[Tensor] = [tensor for tensor in made if tensor.known_dims is not None and tensor.dtype]
+        self.is_complete = len(tensors) == len(made)
         dims: list[Size] = [dim for tensor in tensors for dim in tensor.dims]
         self._program, places = compile_sizes(trace.g.sizes, [], dims)
         self._members, self._steps = trace.members, len(ops) + 2

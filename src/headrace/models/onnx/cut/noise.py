@@ -22,8 +22,7 @@ from headrace.models.onnx.load import graphs
 
 PRIME = 2**31 - 1
 """Seeds lie below it. The square of such a number fits an int64."""
-_ROUNDS = 4
-SEEDS_SHAPE = (2 + _ROUNDS, 2, 1)
+SEEDS_SHAPE = (5, 2, 1)
 """For each operator: the coefficients of the hash, for two streams."""
 _FIRST_OPSET = 11  # which added Range
 _LITERAL_ZEROS = 14  # before it, Reshape takes a size of 0 to mean its input's on that axis
@@ -74,7 +73,7 @@ class _Noise:
     def __init__(self, node: onnx.NodeProto, number: int, opset: int) -> None:
         self._node, self._number, self._nodes = node, number, list[onnx.NodeProto]()
         self._attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-        self._keeps_zeros = {"allowzero": 1} if opset >= _LITERAL_ZEROS else {}
+        self._keeps_zeros = opset >= _LITERAL_ZEROS
 
     def nodes(self) -> Iterator[onnx.NodeProto]:
         node, op, get = self._node, self._op, self._attributes.get
@@ -82,6 +81,10 @@ class _Noise:
             shape, size = self._constant(get("shape")), self._constant(math.prod(get("shape", ())))
         else:
             shape, size = op("Shape", node.input[0]), op("Size", node.input[0])
+        drawn = shape
+        if not self._keeps_zeros:  # an empty axis gets one row, which is then broadcast to none
+            drawn = op("Where", op("Equal", shape, 0), 1, shape)
+            size = op("ReduceProd", drawn, keepdims=0)
         streams = self._uniform(size)
         values = op("Gather", streams, 0)
         if "Normal" in node.op_type:  # by Box and Muller's method
@@ -90,7 +93,10 @@ class _Noise:
             values = op("Add", op("Mul", op("Mul", radius, op("Cos", angle)), get("scale", 1.0)), get("mean", 0.0))
         elif "Uniform" in node.op_type:
             values = op("Add", op("Mul", values, get("high", 1.0) - get("low", 0.0)), get("low", 0.0))
-        values = op("Reshape", values, shape, **self._keeps_zeros)
+        if self._keeps_zeros:
+            values = op("Reshape", values, shape, allowzero=1)
+        else:
+            values = op("Expand", op("Reshape", values, drawn), shape)
         if node.op_type == "Bernoulli":
             values = op("Less", values, op("Cast", node.input[0], to=TensorProto.FLOAT))
         yield from self._nodes
@@ -100,10 +106,11 @@ class _Noise:
         """Two rows of numbers between 0 and 1: a polynomial of degree 16 in the position, modulo the prime."""
         op = self._op
         seeds = op("Gather", SEEDS, self._number)
-        state = op("Mul", op("Range", 0, size, 1), op("Gather", seeds, 0))
-        for index in range(1, 2 + _ROUNDS):
-            state = op("Mul", state, state) if index > 1 else state
-            state = op("Mod", op("Add", state, op("Gather", seeds, index)), PRIME)
+        line = op("Mul", op("Range", 0, size, 1), op("Gather", seeds, 0))
+        state = line = op("Mod", op("Add", line, op("Gather", seeds, 1)), PRIME)
+        # With constants alone, the noise would be its own mirror image round the position where the line is zero.
+        for term in (op("Gather", seeds, 2), op("Gather", seeds, 3), line, op("Gather", seeds, 4)):
+            state = op("Mod", op("Add", op("Mul", state, state), term), PRIME)
         # With 23 bits the half is exact, so neither 0 nor 1 comes out.
         return op("Mul", op("Add", op("Cast", op("Div", state, 256), to=TensorProto.FLOAT), 0.5), 2.0**-23)
 

@@ -18,7 +18,7 @@ from headrace.models.onnx.cut.assemble import Part, assemble
 from headrace.models.onnx.cut.flow import Flow, Refuses, Source, inside, is_heavy, reads
 from headrace.models.onnx.cut.hints import Hints
 from headrace.models.onnx.cut.steps import Block, Branch, Cut, Kind, Loop, Piece, Step
-from headrace.models.onnx.load import read
+from headrace.models.onnx.load import graphs, read
 from headrace.models.onnx.specialise.infer import subgraphs
 from headrace.shapes.specs import Array
 
@@ -31,6 +31,8 @@ _SEQUENCES = {"SplitToSequence", "SequenceConstruct", "SequenceInsert", "Sequenc
 def cut(model: object, on_cpu: Set[str] = frozenset(), refuses: Refuses | None = None) -> Cut | None:
     """None if no piece would be worth capturing, or if the model as it is makes the only piece."""
     source, proto = read(model)
+    if any(graph.sparse_initializer for graph in graphs(proto.graph)):
+        raise ValueError("it has sparse weights")  # which the next line would drop
     whole = ir.from_proto(proto)
     if source.weight_files:
         ir.external_data.set_base_dir(whole.graph, os.path.dirname(os.fsdecode(source.content)))
@@ -172,7 +174,7 @@ class _Planner:
 
     def _is_worth_capturing(self, nodes: list[ir.Node]) -> bool:
         work = [node for node in nodes if self.flow.source(node.outputs) >= Source.GUARD]
-        return len(work) >= _LEAST_KERNELS or any(map(is_heavy, work)) or any(map(_is_noisy, work))
+        return len(work) >= _LEAST_KERNELS or any(map(is_heavy, work)) or any(map(_noisy, work))
 
     def _merge_slight_pieces(self, by_place: dict[int, list[ir.Node]]) -> None:
         for place in [place for place in by_place if place % _ROUND == _CAPTURED]:
@@ -207,7 +209,7 @@ class _Planner:
             kind = Kind.HOST
         self._needed.update(part.inputs + part.sizes)
         self.pays |= kind is Kind.CAPTURED and self._is_worth_capturing(part.nodes)
-        noisy = [n for node in part.nodes for n in (node, *inside(node)) if kind is Kind.CAPTURED and _is_noisy(n)]
+        noisy = [each for node in part.nodes for each in _noisy(node)] if kind is Kind.CAPTURED else []
         return Piece(
             kind,
             _names(part.inputs),
@@ -265,8 +267,9 @@ def _labels(part: Part) -> frozenset[str]:
     return frozenset(() if found.issuperset(part.outputs) else _names(found.intersection(part.outputs)))
 
 
-def _is_noisy(node: ir.Node) -> bool:
-    return any(screen.draws_numbers(each) and not noise.is_off(each) for each in (node, *inside(node)))
+def _noisy(node: ir.Node) -> list[ir.Node]:
+    """The random operators among it and the nodes within it."""
+    return [each for each in (node, *inside(node)) if screen.draws_numbers(each) and not noise.is_off(each)]
 
 
 def _names(values: Iterable[ir.Value]) -> tuple[str, ...]:
