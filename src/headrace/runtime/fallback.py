@@ -67,6 +67,7 @@ class Fallback:
         self._offered: set[str] = set()
         self._replans, self._compiles = traits.replans, traits.builds_each_shape
         self._spent = self._looked = 0.0
+        self.first_look_seconds = _FIRST_LOOK_SECONDS
         self._trial: list[Way] = []
 
     @property
@@ -118,7 +119,7 @@ class Fallback:
         return min(known, key=lambda pair: pair[0])[1], True
 
     def _look_around(self, best: Way, own: Way, feed: Mapping[str, Any], want: Want, nbytes: int) -> None:
-        if self._spent < _FIRST_LOOK_SECONDS or (now := best.seconds(nbytes)) is None:
+        if self._spent < self.first_look_seconds or (now := best.seconds(nbytes)) is None:
             return
         # They are first tried in the list's order. The engine's own call stays last, since it can plan for seconds.
         if new := [Way(name, call) for name, call in self._other_calls().items() if name not in self._offered]:
