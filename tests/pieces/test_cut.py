@@ -108,6 +108,23 @@ def test_a_pieces_check_lets_only_a_few_labels_flip(cpu, monkeypatch, flipped, r
         assert session.stats()["replays"] == replays
 
 
+def test_two_branches_may_use_the_same_names(cpu):
+    source = made(
+        """(float[n, 8] x) => (float[n, 8] y, float k) {
+            h = MatMul(x, w)  total = ReduceSum<keepdims = 0>(x)  c = Greater(total, zero)
+            y, k = If<
+                then_branch = a () => (float[n, 8] p, float r) { p = MatMul(h, w)  r = Constant<value_float = 1.0>() },
+                else_branch = b () => (float[n, 8] p, float r) { p = MatMul(h, v)  r = Constant<value_float = 2.0>() }
+            >(c)
+        }"""
+    )
+    with open_session(source, cpu) as session:
+        session.warmup(*(feeds := [rows(3), rows(3, scale=-1)]))
+        for feed in feeds:
+            assert_same(session.run(feed), plain(source)(feed))
+        assert session.stats()["replays"] == 2
+
+
 def test_weights_in_a_file_beside_the_model_reach_the_pieces(cpu, tmp_path):
     path = tmp_path / "model.onnx"
     onnx.save(onnx.load_from_string(cases.TWO_STAGES), path, save_as_external_data=True, size_threshold=100)

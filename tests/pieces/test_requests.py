@@ -306,10 +306,10 @@ def test_a_restart_builds_each_pieces_buckets_ahead(cpu, tmp_path):
             assert session.stats()["replays"] == 1
 
 
-@pytest.mark.parametrize("name", ["detector", "speech", "two stages"])
-def test_a_piece_with_no_graph_may_go_from_host_to_host(cpu, monkeypatch, name):
+@pytest.fixture
+def choice_of_ways(monkeypatch):
     """As on a GPU, where each such piece has a choice of ways, and a convolution would be slow on a new shape."""
-    on_device, (source, feeds) = Members._on_device, CASES[name]
+    on_device = Members._on_device
 
     def with_a_choice(*arguments):
         router = on_device(*arguments)
@@ -318,6 +318,22 @@ def test_a_piece_with_no_graph_may_go_from_host_to_host(cpu, monkeypatch, name):
         return router
 
     monkeypatch.setattr(Members, "_on_device", with_a_choice)
+
+
+def test_a_light_eager_piece_tries_other_ways_from_its_first_requests(cpu, choice_of_ways):
+    with warm(DETECTOR, cpu, [picture()]) as session:
+        tail = session.router._members.routers()[-1]
+        tail.table.limits = tail.table.limits._replace(direct=None)  # which leaves the CPU no choice
+        tail.table.forget_plans()
+        for _ in range(4):
+            session.run(picture())
+            builder.wait_until(tail.scheduler.is_settled)
+        assert tail.fallback._own.looks > 0
+
+
+@pytest.mark.parametrize("name", ["detector", "speech", "two stages"])
+def test_a_piece_with_no_graph_may_go_from_host_to_host(cpu, choice_of_ways, name):
+    source, feeds = CASES[name]
     with open_session(source, cpu) as session:
         assert_same(session.run(feeds[0]), plain(source)(feeds[0]), TOLERANCE)
         assert (session.stats()["cold_runs"], session.stats()["cpu_runs"]) == (1, 1)

@@ -24,8 +24,11 @@ from headrace.serving.pieces.shares import Share, SharedBudget
 from headrace.serving.router import Router
 from headrace.shapes.specs import Array, Shape, format_bytes
 
+_TENSORS = (np.ndarray, Tensor)
 _MOST_FORMS = 4
 _MOST_LENGTHS = 16
+_LIGHT_WEIGHTS = 1 << 20
+"""An eager piece with no more loads quickly, so it is tried on the CPU at once. A selection is often quicker there."""
 _LONGEST_NUMBER = 1 << 20
 """Of a number that makes no tensor so long, such as the time at which a Range starts."""
 _WORK_PER_ROW = 4096
@@ -103,7 +106,7 @@ class Members:
         return routers + ([] if self.whole is None else [self.whole])
 
     def get(self, piece: Piece, given: Sequence[Any], sizes: Sequence[Array]) -> Member:
-        if not all(isinstance(value, np.ndarray | Tensor) for value in given):
+        if not all(isinstance(value, _TENSORS) for value in given):
             raise Unfit("a value between two of them is not a tensor", is_lasting=True)
         form = (*[(value.dtype, len(value.shape)) for value in given], *[(size.dtype, size.shape) for size in sizes])
         if (member := self.by_piece.get(piece, {}).get(form)) is not None:
@@ -142,6 +145,8 @@ class Members:
                 self._recipe.resume(router, model)
             else:
                 router.table.limits = router.table.limits._replace(obstacle=piece.reason)
+                if router.fallback is not None and router.traits.weight_bytes <= _LIGHT_WEIGHTS:
+                    router.fallback.first_look_seconds = 0
         except BaseException:
             router.close()
             raise

@@ -28,7 +28,8 @@ class Source(IntEnum):
 def reads(node: ir.Node) -> list[ir.Value]:
     """Its inputs, and what its subgraphs take from outside them."""
     values = [value for value in node.inputs if value is not None]
-    if inner := {each for graph in subgraphs(node) for each in (graph, *graph.subgraphs())}:
+    if graphs := subgraphs(node):
+        inner = {each for graph in graphs for each in (graph, *graph.subgraphs())}
         values += [value for value in values_read_inside(node) if value.graph not in inner]
     return values
 
@@ -65,7 +66,7 @@ class Flow:
     def visit(self, node: ir.Node) -> str | None:
         """Note what decides its outputs. Returns why no graph can hold it."""
         given = [value for value in node.inputs if value is not None]
-        if graphs := list(subgraphs(node)):
+        if graphs := subgraphs(node):
             return self._visit_control(node, given, graphs)
         source, problem = self.source(given), None
         if self._refuses and (problem := self._refuses(node, source is Source.DATA)):
@@ -108,7 +109,7 @@ class Flow:
             for user, index in value.uses():
                 if user.graph is not node.graph or user.op_type in _REORDERING or is_heavy(user):
                     return False
-                if any(subgraphs(user)) or screen.problem(user, set()):
+                if subgraphs(user) or screen.problem(user, set()):
                     return False
                 region.add(user)
                 if user.op_type != "ScatterND" or index == 0:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Set
 from functools import partial
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, NameFixPass
+from onnx_ir.passes.common import InlinePass
 
 from headrace.models.onnx import screen
 from headrace.models.onnx.cut import noise
@@ -39,7 +39,7 @@ def cut(model: object, on_cpu: Set[str] = frozenset(), refuses: Refuses | None =
         ir.external_data.load_to_model(whole)
     whole = InlinePass()(whole).model if whole.functions else whole
     whole.graph.sort()
-    NameFixPass()(whole)
+    _make_names_unique(whole.graph)
     noise.infer_types(whole)
     planner = _Planner(whole, on_cpu, refuses)
     while spread := planner.place(whole.graph):
@@ -50,6 +50,22 @@ def cut(model: object, on_cpu: Set[str] = frozenset(), refuses: Refuses | None =
     if is_whole or not planner.pays:
         return None
     return Cut(main, planner.constants, lambda: bytes(ir.to_proto(whole).SerializeToString()))
+
+
+def _make_names_unique(main: ir.Graph) -> None:
+    """ONNX lets two branches use one name, but the steps keep all values in one table. The main graph's stay."""
+    inner = list(main.subgraphs())
+    nodes = [node for graph in (main, *inner) for node in graph]
+    values = [value for graph in (main, *inner) for value in (*graph.inputs, *graph.initializers.values())]
+    values += [value for node in nodes for value in node.outputs]
+    values.sort(key=lambda value: value.graph is not main)
+    groups: list[Iterable[ir.Node | ir.Value]] = [nodes, dict.fromkeys(values)]
+    for group in groups:
+        seen = set()
+        for number, each in enumerate(group):
+            if each.name and each.name in seen:
+                each.name = f"headrace.{each.name}.{number}"
+            seen.add(each.name)
 
 
 def _next(place: int, kind: int) -> int:
@@ -98,7 +114,7 @@ class _Planner:
         users = [user for value in node.outputs for user in value.consumers()]
         if any(value.is_graph_output() for value in node.outputs) or any(user.graph is not graph for user in users):
             return
-        if len(places := {self._places[user] for user in users}) != 1:
+        if len(places := {self._places[user] for user in users}) != 1 or self._places[node] in places:
             return
         place, operands = places.pop(), [value for value in reads(node) if self.flow.source([value]) >= Source.GUARD]
         # Rounding can flip a comparison, and so fail a piece's check. With one operand, no more values pass on.
@@ -204,7 +220,7 @@ class _Planner:
         kind = {_CAPTURED: Kind.CAPTURED, _HOST: Kind.HOST, _EAGER: Kind.EAGER}[place % _ROUND]
         outputs = [value for node in own for value in node.outputs if value in self._needed]
         part = self._gather(set(own), outputs, kind is Kind.CAPTURED)
-        work = [node for node in part.nodes if self.flow.source(reads(node)) >= Source.GUARD or self._is_data(node)]
+        work = (node for node in part.nodes if self.flow.source(reads(node)) >= Source.GUARD or self._is_data(node))
         if kind is Kind.CAPTURED and not part.sizes and all(node.op_type in ("Shape", "Size") for node in work):
             kind = Kind.HOST
         self._needed.update(part.inputs + part.sizes)

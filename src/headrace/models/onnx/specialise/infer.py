@@ -8,13 +8,17 @@ import onnx_ir as ir
 from headrace.models.onnx.specialise.step import Step
 from headrace.models.onnx.specialise.tensors import Tensor
 
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
-def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield attribute.value
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            yield from attribute.value
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    found = []
+    for attribute in node.attributes.data.values():  # Every pass asks this of every node, and the view is slow.
+        if (kind := attribute.type) == _GRAPH:
+            found.append(attribute.value)
+        elif kind == _GRAPHS:
+            found += attribute.value
+    return found
 
 
 def values_read_inside(node: ir.Node) -> Iterator[ir.Value]:
@@ -28,7 +32,7 @@ def values_read_inside(node: ir.Node) -> Iterator[ir.Value]:
 def keep(step: Step, captured: Mapping[ir.Value, Tensor], infers: bool) -> list[Tensor]:
     node, op = step.node, step.as_op()
     op.captured = captured
-    types = infer(step) if infers and not any(True for _ in subgraphs(node)) else {}
+    types = infer(step) if infers and not subgraphs(node) else {}
     inferred = [types.get(f"out{index}") for index in range(len(node.outputs))]
     results = step.g.add(op, map(static_type, inferred))
     lost_at = next((each.lost_at for each in step.inputs if each and each.lost_at), step.g.where)
