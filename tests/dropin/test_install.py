@@ -185,7 +185,7 @@ def test_on_another_system_the_program_is_left_as_it_is_with_one_warning(platfor
     code = f"""
 import logging, os, sys, onnxruntime
 sys.platform, original = {platform!r}, onnxruntime.InferenceSession
-del os.register_at_fork, os.memfd_create, os.fork
+del os.register_at_fork, os.fork
 sys.modules["fcntl"] = None
 import headrace as hr
 hr.install(), hr.install("cuda", lanes=2)

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from headrace.drivers.memory_file import memory_file
+
 _GUARD = 'read line; kill -s KILL -- "-$0"'
 """Its input ends with this process, however that ends. A thread in the child could not run if the GIL were stuck."""
 
@@ -25,7 +27,7 @@ class Child:
     ) -> None:
         """Its temporary files go in `folder`, since it may be killed before it can remove them."""
         start = f"import sys; sys.path[:] = sys.argv[2:]; from {module} import main; main(sys.argv[1])"
-        self._log = open(os.memfd_create("stderr"), "ab")  # noqa: SIM115
+        self._log = open(memory_file("stderr"), "ab")  # noqa: SIM115
         with open(self._log_path, "ab") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", start, str(argument), *map(str, sys.path)],

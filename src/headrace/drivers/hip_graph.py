@@ -1,11 +1,11 @@
 """Reading what a captured HIP graph holds."""
 
 import ctypes
-import os
 import re
 from collections import Counter
 from typing import Any
 
+from headrace.drivers.memory_file import memory_file
 from headrace.drivers.rocm import Rocm
 from headrace.errors import CaptureError
 
@@ -27,7 +27,7 @@ def copied_addresses(rocm: Rocm, graph: Any, copies: int) -> set[int]:
     """Both ends of each. hipGraphMemcpyNodeGetParams gives zeros for a flat copy, but the graph's drawing has them."""
     if not copies:
         return set()
-    with open(os.memfd_create("graph"), "rb") as drawing:  # HIP needs a path, and the disk may be read-only
+    with open(memory_file("graph"), "rb") as drawing:  # HIP needs a path, and the disk may be read-only
         rocm.bindings.hipGraphDebugDotPrint(graph, f"/proc/self/fd/{drawing.fileno()}", _VERBOSE)
         ends = [_ADDRESS.findall(fields) for fields in _COPY.findall(drawing.read())]
     if [len(pair) for pair in ends] != [2] * copies:

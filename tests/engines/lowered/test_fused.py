@@ -52,7 +52,8 @@ def worker(monkeypatch, tmp_path):
     return install
 
 
-def test_compiled_code_serves_a_masked_bucket_and_is_cached(device, tmp_path, fused_is_quicker, worker):
+def test_compiled_code_serves_a_masked_bucket_and_is_cached(device, tmp_path, fused_is_quicker, worker, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in the Python of conda-forge
     (path := tmp_path / "model.onnx").write_bytes(MIXED)
     engine, feeds = plain(MIXED), [feed(3, 8), feed(2, 5), feed(3, 1)]
     for start in ("compiling", "from the cache"):

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from headrace.drivers.memory_file import memory_file
+
 Launch = Callable[[dict[str, Any], Sequence[Any]], None]
 """Takes a recorded step and its arguments, with each tensor as its address."""
 
@@ -15,7 +17,7 @@ Launch = Callable[[dict[str, Any], Sequence[Any]], None]
 @cache
 def load(code: bytes, name: str, shared: int, where: Any) -> Launch:
     """Kernels are small and buckets share many, so each is loaded once and stays until the process ends."""
-    descriptor = os.memfd_create("kernel")
+    descriptor = memory_file("kernel")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(code)
     path = f"/proc/self/fd/{descriptor}"

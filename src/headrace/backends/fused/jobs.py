@@ -13,6 +13,7 @@ from typing import Any
 from headrace.backends.child import Child
 from headrace.backends.folder import PrivateFolder
 from headrace.device.staging import cpu_allowance
+from headrace.drivers.memory_file import memory_file
 from headrace.errors import EngineError
 
 JOB, GRAPH, ANSWER = "job.json", "graph.onnx", "answer.json"
@@ -59,7 +60,7 @@ class Job:
         if self._is_stopped:
             raise EngineError("the session was closed")
         # The graph goes through memory, since it holds the model's small weights.
-        with closing(PrivateFolder()) as folder, open(os.memfd_create(GRAPH), "wb") as file:
+        with closing(PrivateFolder()) as folder, open(memory_file(GRAPH), "wb") as file:
             file.write(graph)
             file.flush()
             (folder.path / GRAPH).symlink_to(f"/proc/self/fd/{file.fileno()}")

@@ -52,7 +52,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, operator: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
         name, named = str(operator).removeprefix("aten."), named or {}
-        if operator.is_view or name in _ALLOCATIONS:
+        if operator.is_view or name in _ALLOCATIONS or operator.namespace == "profiler":  # as PyTorch 2.9 calls
             return operator(*arguments, **named)
         if operator.namespace != "aten":
             raise EngineError(f"its code calls {operator}, which only Inductor has")

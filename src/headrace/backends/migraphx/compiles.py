@@ -1,7 +1,6 @@
 """Compiles, each in a worker process of its own."""
 
 import json
-import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -18,6 +17,7 @@ from headrace.backends.migraphx.library import Library
 from headrace.backends.migraphx.model import Model, Shapes
 from headrace.backends.migraphx.settings import Settings
 from headrace.drivers import rocm
+from headrace.drivers.memory_file import memory_file
 from headrace.drivers.protocol import Driver
 from headrace.errors import ClosedError, EngineError
 from headrace.models.onnx import screen
@@ -96,7 +96,7 @@ class Compiles:
 @contextmanager
 def anonymous_file(content: bytes) -> Iterator[Path]:
     """A file in memory, for one call. Keeping one open for each program could use up the process's descriptors."""
-    with open(os.memfd_create("migraphx"), "wb") as file:
+    with open(memory_file("migraphx"), "wb") as file:
         file.write(content)
         file.flush()
         del content

@@ -19,6 +19,7 @@ from headrace.backends.ort.releases import from_dlpack, lend_file
 from headrace.device.device import copy
 from headrace.device.pool import Pools
 from headrace.device.tensor import Tensor
+from headrace.drivers.memory_file import memory_file
 from headrace.models.onnx import screen
 from headrace.models.onnx.load import DTYPES
 from headrace.shapes.layout import Layout
@@ -40,7 +41,7 @@ class _Weight(ir.ExternalTensor):
 @contextmanager
 def saving(options: Any) -> Iterator[tuple[int, int]]:
     """Have the session that is made with these options write its graph and its weights to the two files yielded."""
-    with open(os.memfd_create("graph"), "rb") as graph, open(os.memfd_create(_WEIGHTS), "rb") as weights:
+    with open(memory_file("graph"), "rb") as graph, open(memory_file(_WEIGHTS), "rb") as weights:
         options.optimized_model_filepath = f"/proc/self/fd/{graph.fileno()}"
         options.add_session_config_entry("session.save_model_format", "ONNX")
         options.add_session_config_entry(
