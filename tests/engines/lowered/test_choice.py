@@ -254,3 +254,18 @@ def test_merged_weights_are_counted_and_must_fit(cpu, times, limit, winner):
             assert "memory_limit leaves no room" in session.explain()
             assert session.router.budget.program_bytes == before
             assert not session.router.traits.added_weight_bytes()
+
+
+def test_other_threads_never_see_half_of_pytorch(tmp_path):
+    """SciPy and others look for `sys.modules["torch"].Tensor` to tell whether they were given a tensor."""
+    (tmp_path / "torch.py").write_text("import __main__, time\n__main__.begun.set()\ntime.sleep(0.3)\nTensor = 1\n")
+    script = f"""
+import sys, threading
+from headrace.backends.lowered import loading
+sys.path.insert(0, {str(tmp_path)!r})
+begun, loading._MODULE = threading.Event(), "torch"
+loading.import_in_background()
+begun.wait()
+assert sys.modules["torch"].Tensor == 1 and not hasattr(sys.modules["torch"], "other")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=100)
