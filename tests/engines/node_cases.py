@@ -161,7 +161,7 @@ def _defined(case, results):
 
 
 def judge(case, device, runs, engine="auto"):
-    """The first run is cold. Random operators must draw the engine's numbers, so promotion may not use any up."""
+    """The first run is cold. Promotion may not use up any of the numbers that the engine's random operators draw."""
     (first, expected), *later = [(_wrapped(feed, keep="bfloat16"), _defined(case, got)) for feed, got in runs]
     ort.set_seed(0)
     options = {"intra_op_num_threads": 1} | ({} if device.driver.is_host else EXACT)
@@ -171,7 +171,9 @@ def judge(case, device, runs, engine="auto"):
         check(session, expected, "loading")
         return Outcome("refused by both")
     with session:
-        check(_defined(case, _attempt(session.run, first)), expected, "the cold run")
+        cold = _defined(case, _attempt(session.run, first))
+        check = _assert_alike if "fresh seeds" in session.explain() else check
+        check(cold, expected, "the cold run")
         if not later:
             return Outcome("refused by both")
         session.warmup(first)
@@ -188,6 +190,13 @@ def judge(case, device, runs, engine="auto"):
         is_lowered = engine == "torch" and "ONNX Runtime" not in explained
         is_odd = "cold" in route or "build failed" in explained or (session.router.traits.rivals and not is_lowered)
         return Outcome(route + LOWERED * is_lowered, explained if is_odd else "")
+
+
+def _assert_alike(actual, expected, where):
+    """For noise that Headrace draws itself. The standard's only cases of that are Bernoulli's."""
+    for name, array in expected.items():
+        assert (actual[name].shape, actual[name].dtype) == (array.shape, array.dtype), where
+        assert set(actual[name].ravel()) <= {0, 1}, where
 
 
 def _assert_same(actual, expected, where, slack=1):

@@ -1,6 +1,7 @@
 """Ordinary models and inputs that could get a wrong answer with no error."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ import pytest
 import headrace as hr
 from headrace.backends.ort.backend import OrtBackend
 from headrace.backends.ort.instance import OrtInstance
+from headrace.buckets import capture
 from headrace.models.onnx.suit import suit
 from tests.models import GEMM, assert_same, counted, floats, model, open_session, plain
 from tests.watched import open_device
@@ -209,3 +211,27 @@ def test_a_divisor_of_zero_is_an_error_although_the_shape_is_warm():
         assert counted(session, lambda: assert_answers(session, source, [good]))["cold_runs"] == 0
         with pytest.raises(hr.EngineError, match="zero"):
             session.run(bad)
+
+
+@pytest.mark.parametrize(("varies", "error", "serves"), [(True, 1e-3, True), (False, 1e-3, False), (True, 0.1, False)])
+def test_a_graph_may_round_otherwise_than_its_eager_run_only_if_its_own_runs_differ(monkeypatch, varies, error, serves):
+    run_steps, turns = capture._run_steps, itertools.count(1)
+
+    def rounding_otherwise(*given):
+        factor = np.float32(1 + error * (next(turns) if varies else 1))
+        return {name: array * factor for name, array in run_steps(*given).items()}
+
+    monkeypatch.setattr(capture, "_run_steps", rounding_otherwise)
+    with open_session(source := model("(float[4] x) => (float[4] y) { y = Exp(x) }"), open_device("late")) as session:
+        session.warmup({"x": floats(4)})
+        assert_answers(session, source, [{"x": floats(4, seed=1)}])
+        assert session.stats()["replays"] == serves
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_a_padded_model_with_a_constant_output_replays(device, count):
+    source = model("(float[n, 4] x) => (float[n, 4] y, float[k] c) { y = Relu(x) c = Neg(w) }", w=floats(count))
+    with open_session(source, device) as session:
+        session.warmup({"x": floats(5, 4)}, {"x": floats(6, 4)})
+        assert_answers(session, source, [{"x": floats(5, 4, seed=1)}])
+        assert (session.stats()["replays"], session.stats()["padded"]) == (1, 1), session.explain()

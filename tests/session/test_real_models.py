@@ -43,7 +43,7 @@ def test_buckets_built_in_any_order_pad_the_batch_and_replay(device, name, order
         pytest.skip("only a GPU's graphs hold addresses that another build could move")
     path, draw = load(name)
     with open_session(path, device) as session:
-        for batch in ORDERS[order]:
+        for batch in [*ORDERS[order], 5]:  # the first bucket is exact, since no axis has varied yet
             session.warmup(draw(batch, 0))
         feeds = [draw(batch, seed) for seed, batch in enumerate([1, 3, 5, 6, 1, 5], 1)]
         results, expected = [session.run(feed) for feed in feeds], plain(path, device)

@@ -25,7 +25,8 @@ def test_a_state_gives_the_engines_tokens_as_it_outgrows_its_block_and_its_bucke
     warm(sequence, 72)
     sequence.check_state()
     stats = session.stats()
-    assert route == "arrays" or (stats["replays"] >= 60 and stats["builds"] <= 4), session.explain()
+    least = 1 if route == "cuda" else 60  # on a GPU, a further bucket is built only once it would have saved time
+    assert route == "arrays" or (stats["replays"] >= least and stats["builds"] <= 4), session.explain()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

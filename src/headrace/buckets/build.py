@@ -107,10 +107,9 @@ class Build:
             if lane is not None:
                 capture = Capture(eager, names, compiled, self._pools, self._measuring)
                 request, placement = Request(self.sample, self._want), self._placement(compiled, self.sample)
-                # A convolution need not add in the same order twice, and TF32 magnifies that from layer to layer.
                 maps, traits = self._options.staging == "mapped", self._backend.traits
-                varies = (traits.compiles and traits.opaque is not None) or (traits.replans and rewritten is not None)
-                program = yield from capture.steps(lane, request, placement, self.expected, maps, varies)
+                compiles = traits.compiles and traits.opaque is not None
+                program = yield from capture.steps(lane, request, placement, self.expected, maps, compiles)
                 if self._backend.traits.keeps_cache:
                     yield from record_on_cache(program)
         except BaseException:

@@ -7,6 +7,7 @@ for the capture, which runs nothing.
 import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, cast
 
@@ -63,11 +64,11 @@ class Capture:
         self._size = self._start + self._outputs.size
 
     def steps(
-        self, lane: Lane, request: Request, placement: Placement, expected: Results, maps: bool, varies: bool
+        self, lane: Lane, request: Request, placement: Placement, expected: Results, maps: bool, compiles: bool
     ) -> Generator[bool | None, None, GraphProgram]:
-        """`expected` is the request's eager result. If it `varies`, the graph may round otherwise than that did."""
+        """`expected` is the request's eager result. If the engine `compiles`, the graph has other kernels than that."""
         self._request, self._placement, self._expected = request, placement, expected
-        self._slack = OTHER_KERNELS if varies else 1
+        self._slack = OTHER_KERNELS if compiles else 1
         self._eager.lane.last = None  # closing it must wait for the runs below too
         with self._measuring():
             private = self._bind(block := self._pools.device.take(self._size, self._stream))
@@ -130,7 +131,13 @@ class Capture:
         replay = program.replay
         poisoning = _Upload(self._outputs, list(map(poison, self._expected.values())), replay.outputs, self._pools)
         steps = [poisoning, *replay.steps]
-        self._compare(_run_steps(program, steps, self._request, self._placement, self._pools, _no_mark))
+        run = partial(_run_steps, program, steps, self._request, self._placement, self._pools, _no_mark)
+        if first_difference(results := run(), self._expected, self._slack) is not None:
+            # Some kernels add in another order each time, and TF32 magnifies that from layer to layer.
+            again = (run() for _ in range(_TIMED_RUNS))
+            if any(other[name].tobytes() != array.tobytes() for other in again for name, array in results.items()):
+                self._slack = OTHER_KERNELS
+        self._compare(results)
 
     def _compare(self, results: Results) -> None:
         if (name := first_difference(results, self._expected, self._slack)) is not None:

@@ -65,13 +65,16 @@ class Calls(torch.utils._python_dispatch.TorchDispatchMode):
         self.counts[function._schema.name.removeprefix("aten::")] += 1
         leaves = torch.utils._pytree.tree_leaves(arguments)
         self.uploads += any(isinstance(each, torch.Tensor) and each.is_cpu for each in leaves)
+        if function is torch.ops.aten._convolution.default and arguments[0].is_meta:  # PyTorch 2.11 lacks it there
+            return torch.ops.aten.convolution(*arguments[:9])
         return function(*arguments, **keywords or {})
 
 
 def assert_capturable(model, feed, expected, style=USUAL):
     """On the meta device, which takes a GPU's paths and holds no values, so that reading one would raise."""
     lowered = lower(model, "meta", style)
-    lowered(inputs := placed(lowered, feed, "meta"))
+    with Calls():
+        lowered(inputs := placed(lowered, feed, "meta"))
     first = lowered.constants
     with Calls() as calls:
         actual = lowered(inputs)

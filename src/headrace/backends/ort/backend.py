@@ -221,6 +221,7 @@ class OrtBackend:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         # Fixed shapes let the engine fuse more. That rounds differently, which a quantizer would turn into whole steps.
         fuses = rewritten is not None and not any("Quantize" in operator for operator in self._operators)
+        fuses = fuses and not screen.has_constant_output(model)  # It would fold that, and then keep it on the CPU.
         level = _LEVELS.ORT_ENABLE_EXTENDED if fuses else _LEVELS.ORT_DISABLE_ALL
         with our_errors():
             instance = self._open(optimised, model, stream, options, level, arena_extend_strategy="kSameAsRequested")

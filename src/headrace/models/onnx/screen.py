@@ -40,6 +40,11 @@ def has_convolution(model: ir.Model) -> bool:
     return any(node.op_type in _CONVOLUTIONS for node in nodes(model))
 
 
+def has_constant_output(model: ir.Model) -> bool:
+    varying = {value for node, places in on_data(model.graph) if places for value in node.outputs}
+    return any(value not in varying and not value.is_graph_input() for value in model.graph.outputs)
+
+
 def label(node: ir.Node) -> str:
     return f"{node.op_type} {node.name!r}" if node.name else node.op_type
 
