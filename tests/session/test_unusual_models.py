@@ -129,7 +129,7 @@ def test_a_prompt_is_padded_although_its_cache_is_empty(cpu, to):
             assert_same({n: y if to == "host" else y.numpy() for n, y in results.items()}, plain(source)(feed(*each)))
 
     with open_session(source, cpu) as session:
-        repeat(session, source, [feed(2, 1, 5), feed(2, 1, 6), feed(1, 30, 0), feed(2, 31, 0), feed(2, 1, 30)])
+        repeat(session, source, [feed(1, 1, 5), feed(2, 1, 6), feed(1, 30, 0), feed(2, 31, 0), feed(2, 1, 30)])
         counts = counted(session, lambda: serve((1, 25, 0), (1, 29, 0), (2, 27, 0), (2, 1, 26), (1, 1, 27)))
-        assert (counts["replays"], counts["padded"]) == (5, 5)
+        assert (counts["replays"], counts["padded"]) == (5, 5), session.explain()
         serve((1, 0, 0), (0, 3, 0), (2, 0, 4), (3, 9, 0))

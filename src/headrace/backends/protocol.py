@@ -158,6 +158,8 @@ class Rivals:
     """The first is the backend's own, and the last is the one that the fuser builds on."""
     fuser: Fuser | None
     compiles_at_once: bool
+    last_resorts: Sequence[Kernels] = ()
+    """For a bucket that fails its check on every engine."""
 
 
 @dataclass(frozen=True)

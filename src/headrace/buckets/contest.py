@@ -40,7 +40,7 @@ class Contest:
         ready = [engine for engine in self._rivals.engines if engine.is_ready()]
         # Until they have been compared, the one that builds sooner gets requests off the cold route sooner.
         first = min(ready, key=lambda engine: engine.price) if self._replans and not self._is_chosen else self.engine
-        yield from dict.fromkeys([first, *ready])
+        yield from dict.fromkeys([first, *ready, *self._rivals.last_resorts])
 
     def challenger(self, bucket: Bucket, compiled: Compiled) -> Kernels | None:
         """The kernels whose turn has come. Otherwise it notes in the bucket when to ask again."""

@@ -41,9 +41,7 @@ class Studies:
         table, tried = self._table, self._doubtful.get(guards)
         is_wanted = self._options.named or (self._options.auto and table.varied and table.by_shape)
         is_open = table.padding(guards) is None or (tried is not None and len(tried) < _TRIES and shapes not in tried)
-        # An empty request tells little, unless it is all that its branch sees, as at a merged decoder's first step.
-        is_typical = has_values(shapes) or (guards and sum(k.guards == guards for k in list(table.buckets)) > 1)
-        return bool(is_wanted and is_open and is_typical)
+        return bool(is_wanted and is_open and has_values(shapes))
 
     def note(self, shapes: tuple[Shape, ...], guards: Guards, values: list[Any]) -> None:
         """After a request of new shapes."""

@@ -11,7 +11,7 @@ import torch
 
 import headrace as hr
 from benchmarks.workloads import encoder, minilm, ocr, silero
-from headrace.backends.lowered import choice
+from headrace.backends.lowered import choice, products
 from headrace.backends.lowered.backend import LoweredBackend
 from headrace.backends.lowered.graph import Lowered
 from headrace.runtime.request import Want
@@ -158,6 +158,19 @@ def test_a_gpu_works_with_the_cpu_only_onnxruntime(monkeypatch):
         assert counted(session, lambda: assert_same(session.run(feeds[2]), expected(feeds[2]), 1e-2))["replays"] == 1
     with pytest.raises(hr.DeviceError, match=r"Det.*`cuda` extra"):
         hr.Session(model("(float[2, 2] x) => (float y) { y = Det(x) }"), "cuda")
+
+
+def test_with_only_the_cpus_answer_a_bucket_that_tf32_spoils_is_built_without_it(device, monkeypatch):
+    def opened(*given, **keywords):
+        return LoweredBackend(*given, **keywords | {"has_provider": False})
+
+    multiply = products.matmul
+    monkeypatch.setattr(choice, "LoweredBackend", opened)
+    monkeypatch.setattr(products, "matmul", lambda *given: multiply(*given) + products.uses_tf32.get())
+    with hr.Session(GEMM, device, engine="torch") as session:
+        session.warmup(x(2, 4))
+        assert counted(session, lambda: assert_same(session.run(x(2, 4)), plain(GEMM)(x(2, 4))))["replays"] == 1
+        assert "using PyTorch's kernels without TF32" in session.explain()
 
 
 def test_without_pytorch_the_engine_names_the_extra():

@@ -80,7 +80,9 @@ class LoweredBackend(OrtBackend):
             return
         self._fuser = None if compiles is False else Fuser(device, self._settings.uses_tf32, self.lowered)
         engines = (_Lowered(self),) if only_torch else (_Own(self), _Lowered(self))
-        rivals = Rivals(engines, self._fuser, bool(compiles))
+        # With no GPU answer of the engine's to show what TF32 does to this model, a check can take that for a fault.
+        exact = [_Lowered(self, is_exact=True)] if not has_provider and self._settings.uses_tf32 else []
+        rivals = Rivals(engines, self._fuser, bool(compiles), exact)
         self.traits = replace(traits, rivals=rivals, compiles=only_torch or bool(compiles))
         if only_torch:
             self.only_torch, self.shared = True, self.lowered().shared()
@@ -143,10 +145,10 @@ class LoweredBackend(OrtBackend):
     def instance(self, stream: Stream, rewritten: Any = None) -> Instance:
         return (self._lowered_instance if self.only_torch else super().instance)(stream, rewritten)
 
-    def _lowered_instance(self, stream: Stream, rewritten: Any) -> Instance:
+    def _lowered_instance(self, stream: Stream, rewritten: Any, is_exact: bool = False) -> Instance:
         lowered, source = self.lowered(), rewritten or self._optimised
         assert source is not None
-        instance = lowered.instance(source.model, stream)
+        instance = lowered.instance(source.model, stream, is_exact)
         instance.obstacle = screen.capture_obstacle(source.model) or instance.obstacle
         return instance
 
@@ -188,10 +190,9 @@ class _Own:
 class _Lowered:
     """PyTorch's kernels, one or a few for each operator."""
 
-    name = "PyTorch's kernels"
-
-    def __init__(self, backend: LoweredBackend) -> None:
-        self._backend = backend
+    def __init__(self, backend: LoweredBackend, is_exact: bool = False) -> None:
+        self._backend, self._is_exact = backend, is_exact
+        self.name = "PyTorch's kernels" + " without TF32" * is_exact
 
     @property
     def price(self) -> float:
@@ -204,4 +205,4 @@ class _Lowered:
         return loading.import_in_background()
 
     def instance(self, stream: Stream, rewritten: Any) -> Instance:
-        return self._backend._lowered_instance(stream, rewritten)
+        return self._backend._lowered_instance(stream, rewritten, self._is_exact)

@@ -27,7 +27,7 @@ def open_onnx(
         raise InputError("options['compile'] needs PyTorch's kernels; use engine='auto' or 'torch'")
     has_provider = device.driver.is_host or (kind == "cuda" and CUDA in ort.get_available_providers())
     is_open = engine == "auto" and (bool(compiles) or not has_own)
-    only_torch = engine == "torch" or (is_open and not has_provider and loading.may_use_a_gpu())
+    only_torch = engine == "torch" or (engine == "auto" and not has_provider and loading.may_use_a_gpu())
     if only_torch or (is_open and has_provider and (compiles or (instances and may_gain(device)))):
         return LoweredBackend(
             model,

@@ -65,8 +65,9 @@ class LoweredModel:
         self.any_shape = AnyShape(None, self._reference, self._stream, self._target)
         self.any_shape.fault = reason
 
-    def instance(self, model: ir.Model, stream: Stream) -> Instance:
-        return LoweredInstance(self._lower(model, CAPTURED), stream, self._target)
+    def instance(self, model: ir.Model, stream: Stream, is_exact: bool = False) -> Instance:
+        target = self._target._replace(uses_tf32=False) if is_exact else self._target
+        return LoweredInstance(self._lower(model, CAPTURED), stream, target)
 
     def fused_instance(self, model: ir.Model, record: Mapping[str, Any], stream: Stream) -> Instance:
         lowered, graph = self._lower(model, fused_style(self._where == CPU)), model.graph

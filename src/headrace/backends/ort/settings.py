@@ -25,8 +25,8 @@ def load_cuda() -> None:
     if CUDA not in ort.get_available_providers():
         raise DeviceError(
             f"onnxruntime {ort.__version__} has no CUDA provider; uninstall onnxruntime and onnxruntime-gpu, then "
-            "install Headrace with its `cuda` extra, or install PyTorch's build for the GPU and give no engine or "
-            "options, or pass device='cpu'"
+            "install Headrace with its `cuda` extra, or install PyTorch's build for the GPU and leave out `engine`, "
+            "or pass device='cpu'"
         )
     ort.preload_dlls()
 
