@@ -76,13 +76,13 @@ class _Patient:
 
     def __init__(self, spec: Any) -> None:
         self._spec, self._thread, self._module = spec, threading.current_thread(), ModuleType("torch")
-        vars(self._module)["__getattr__"] = self._wait_for
+        vars(self._module)["__getattr__"] = self._missing
         spec.loader.create_module = lambda _: self._module
 
     def find_spec(self, name: str, *_: object) -> Any:
         return self._spec if name == "torch" and threading.current_thread() is self._thread else None
 
-    def _wait_for(self, name: str) -> object:
+    def _missing(self, name: str) -> object:
         waits = threading.current_thread() is not self._thread and not name.startswith("__")
         if waits and name in vars(import_module("torch")):
             return vars(self._module)[name]
