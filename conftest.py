@@ -8,6 +8,7 @@ import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before it is imported, or ONNX Runtime reports each process to its maker
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or NumPy starts a pool that spins, in every process
+os.environ["OMP_NUM_THREADS"] = "1"  # so does PyTorch, and Dynamo compiles again for a thread with another count
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
 
 LONG = (
