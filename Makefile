@@ -32,7 +32,7 @@ ifeq ($(EXTRA),cuda)
 endif
 
 # GPU tests that run side by side would disturb each other's memory counts.
-test: $(VENV)/has-torch $(VENV)/has-hip $(VENV)/exporter/ready
+test: $(VENV)/has-torch $(VENV)/has-hip $(VENV)/exporter/ready build/decoders/t5.onnx
 	$(BIN)/python -m pytest $(if $(filter cpu,$(EXTRA)),-n auto --maxprocesses 4 --dist worksteal)
 
 # The second engine is in a folder of its own, which comes first on the path.
@@ -46,7 +46,7 @@ check: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 gpu: $(VENV)/has-torch $(VENV)/exporter/ready build/distilgpt2/model.onnx build/t5-small/encoder_model.onnx \
-		build/ms-marco-MiniLM-L6-v2/model.onnx
+		build/ms-marco-MiniLM-L6-v2/model.onnx build/decoders/t5.onnx
 	@$(BIN)/python -c "import headrace; headrace.Device('cuda')"
 	$(BIN)/python -m pytest -m gpu
 	mkdir -p build
@@ -76,6 +76,10 @@ $(VENV)/onnxruntime-%/ready: $(READY)
 $(VENV)/exporter/ready: $(READY)
 	$(INSTALL) --no-deps --target $(@D) $(EXPORTER)
 	touch $@
+
+build/decoders/t5.onnx: tests/state/export.py | $(VENV)/has-torch $(VENV)/exporter/ready
+	mkdir -p $(@D)
+	PYTHONPATH=$(VENV)/exporter $(BIN)/python -W ignore $< $(@D)
 
 # For the benchmarks.
 build/distilgpt2/model.onnx: | $(VENV)/has-torch $(VENV)/exporter/ready

@@ -1,6 +1,5 @@
 """Models that carry a state, sequences of steps for them, and plain ONNX Runtime's results on those."""
 
-import lzma
 from functools import cache
 from pathlib import Path
 
@@ -34,7 +33,7 @@ def ids(*numbers):
 
 @cache
 def decoder(family):
-    return lzma.decompress((Path(__file__).with_name("exports") / f"{family}.onnx.xz").read_bytes())
+    return (Path(__file__).parents[2] / "build/decoders" / f"{family}.onnx").read_bytes()  # `make test` exports it
 
 
 def greedy(family, prompt, rows=1):

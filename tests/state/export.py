@@ -1,9 +1,6 @@
-"""Writes the models in this folder: tiny decoders with random weights, as optimum exports the real ones.
+"""Writes tiny decoders with random weights into a folder, as optimum exports the real ones. `make test` runs it."""
 
-After `make build/distilgpt2/model.onnx`: PYTHONPATH=.venv/exporter .venv/bin/python tests/state/exports/export.py
-"""
-
-import lzma
+import sys
 import tempfile
 from pathlib import Path
 
@@ -26,5 +23,4 @@ for name, model in {
     task, file = ("text2text", "decoder_model_merged.onnx") if name == "t5" else ("text", "model.onnx")
     with tempfile.TemporaryDirectory() as folder:
         onnx_export_from_model(model.eval(), folder, task=f"{task}-generation-with-past", do_validation=False)
-        content = onnx.load(Path(folder, file)).SerializeToString()
-    Path(__file__).with_name(f"{name}.onnx.xz").write_bytes(lzma.compress(content))
+        onnx.save(onnx.load(Path(folder, file)), Path(sys.argv[1], f"{name}.onnx"))
