@@ -29,7 +29,6 @@ MODELS = {
         { kept = Mul(input_ids, attention_mask) last_hidden_state = Gather(table, kept) }""",
         table=floats(2, 4),
     ),
-    "decoder.onnx": decoder("gpt2"),
     "stream.onnx": RECURRENT,
     "ranker.onnx": model("(float[n, s, 4] hidden) => (float[n, s, 4] score) { score = Neg(hidden) }"),
 }
@@ -90,6 +89,8 @@ class Example:
             pytest.skip(f"needs {min(lacking)}")
         for name, content in MODELS.items():
             Path(name).write_bytes(content)
+        if self.mentions('"decoder.onnx"'):
+            Path("decoder.onnx").write_bytes(decoder("gpt2"))
         make_bundle(Path("model.onnx"), Path("model.headrace"), device).save("plan.json")
         names = {name: make(device) for name, make in NAMES.items() if self.mentions(rf"\b{name}\b")}
         names |= self.fitted() | given
