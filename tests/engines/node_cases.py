@@ -170,9 +170,12 @@ def judge(case, device, runs, engine="auto"):
     if isinstance(session, Exception):
         check(session, expected, "loading")
         return Outcome("refused by both")
+    followed_cpu = []
     with session:
         cold = _defined(case, _attempt(session.run, first))
         check = _assert_alike if "fresh seeds" in session.explain() else check
+        if engine != "auto" and not device.driver.is_host and later:
+            check = partial(_as_either_provider, check, case, runs, followed_cpu)
         check(cold, expected, "the cold run")
         if not later:
             return Outcome("refused by both")
@@ -189,7 +192,18 @@ def judge(case, device, runs, engine="auto"):
         explained = " ".join(session.explain().splitlines()[1:])
         is_lowered = engine == "torch" and "ONNX Runtime" not in explained
         is_odd = "cold" in route or "build failed" in explained or (session.router.traits.rivals and not is_lowered)
+        route = "as the engine's CPU kernels: " * bool(followed_cpu) + route
         return Outcome(route + LOWERED * is_lowered, explained if is_odd else "")
+
+
+def _as_either_provider(check, case, runs, followed_cpu, actual, expected, where):
+    """Where ONNX Runtime's GPU kernels disagree with its CPU kernels, another engine can follow only one of them."""
+    try:
+        check(actual, expected, where)
+    except AssertionError:
+        feed = runs[2 if where == "other values" else 0][0]
+        check(actual, _defined(case, Plain(case.model)(feed)), where)
+        followed_cpu.append(where)
 
 
 def _assert_alike(actual, expected, where):

@@ -38,22 +38,11 @@ def _serve(pipe, device_name, engine):
         runs = run_plain(case, device)
         _end_if_unusable(stream)
         try:
-            outcome = plain_only or _judge(case, device, runs, engine)
+            outcome = plain_only or judge(case, device, runs, engine)
         except Exception as error:
             outcome = Outcome(DIFFERENT, f"{type(error).__name__}: {' '.join(str(error).split()):.600}")
         _end_if_unusable(stream)
         pipe.send(outcome)
-
-
-def _judge(case, device, runs, engine):
-    """Where ONNX Runtime's GPU kernels disagree with its CPU kernels, another engine can follow only one of them."""
-    try:
-        return judge(case, device, runs, engine)
-    except AssertionError:
-        if engine == "auto" or device.driver.is_host:
-            raise
-    route = judge(case, device, run_plain(case, hr.Device("cpu")), engine).route
-    return Outcome(f"as the engine's CPU kernels: {route}", "its GPU kernels give another result")
 
 
 def _end_if_unusable(stream):

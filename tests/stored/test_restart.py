@@ -2,17 +2,19 @@
 
 import os
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.buckets import scheduler, studies
+from headrace.backends.ort.backend import OrtBackend
+from headrace.buckets import prebuild, scheduler, studies
 from headrace.buckets.builder import builder
 from headrace.session import history
 from headrace.stored import digests, identity
 from tests.engines.migraphx.cases import DENSE
-from tests.models import GEMM, assert_same, counted, floats, model, open_session, plain
+from tests.models import GEMM, assert_same, counted, floats, model, open_session, plain, repeat, x
 from tests.stored.cases import LOOKUP, MASKED, entries, external, masked, plan_for, rows
 
 LENGTHS = {"buckets": {"t": [8, 16]}}
@@ -227,3 +229,16 @@ def test_a_restart_compiles_nothing_and_programs_count_towards_the_cap(fake, fol
     assert [compiles(), compiles(), len(entries(folder, "programs"))] == [1, 0, 1]
     monkeypatch.setenv("HEADRACE_CACHE_MIB", "0")
     assert compiles() and not entries(folder)
+
+
+def test_where_builds_are_slow_the_largest_bucket_is_built_first(cpu, tmp_path, monkeypatch, caplog):
+    (path := tmp_path / "model.onnx").write_bytes(GEMM)
+    with open_session(path, cpu, cache_dir=tmp_path / "cache") as session:
+        repeat(session, GEMM, [x(rows, 4) for rows in (5, 7, 31, 7, 7, 7, 7)])
+    read = OrtBackend._read_traits
+    monkeypatch.setattr(OrtBackend, "_read_traits", lambda *given: replace(read(*given), replans=True))
+    monkeypatch.setattr(prebuild, "_AT_ONCE", 1)
+    caplog.set_level("INFO", "headrace")
+    with open_session(path, cpu, cache_dir=tmp_path / "cache") as session:
+        session.warmup()
+    assert caplog.messages[0].startswith("Built up to 'x' [32, 4]") and len(caplog.messages) > 1

@@ -110,11 +110,21 @@ class Kernels(Protocol):
     def instance(self, stream: Stream, rewritten: Any) -> "Instance": ...
 
 
+class FusedKernels(Kernels, Protocol):
+    """Those of one bucket alone."""
+
+    @property
+    def has_won(self) -> bool:
+        """Whether they have been timed as quicker, perhaps by an earlier process."""
+
+    def note_win(self) -> None: ...
+
+
 class Fuser(Protocol):
     """A compiler that makes fewer kernels of a bucket's many."""
 
     def keep_in(self, store: Any) -> None: ...
-    def kernels(self, rewritten: Any) -> Kernels: ...
+    def kernels(self, rewritten: Any) -> FusedKernels: ...
 
 
 class Compiler(Protocol):

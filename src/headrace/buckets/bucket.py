@@ -6,7 +6,7 @@ from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
-from headrace.backends.protocol import Kernels, Rewritten
+from headrace.backends.protocol import FusedKernels, Kernels, Rewritten
 from headrace.device.stream import Stream
 from headrace.runtime.inputs import Packing
 from headrace.runtime.program import Program
@@ -40,7 +40,7 @@ class Compiled:
         self.packing, self.rewritten = packing, rewritten
         self.kernels: Kernels | None = None
         """Those that its programs hold, if the backend has several."""
-        self.fused: Kernels | None = None
+        self.fused: FusedKernels | None = None
         """Those that are, or could be, compiled for it alone."""
         self.outputs: Mapping[str, Place] = {}
         self.programs: tuple[Program, ...] = ()

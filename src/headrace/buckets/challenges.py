@@ -61,6 +61,8 @@ class Challenges:
                 continue
             for failure in failures:
                 self.contest.note_failure(bucket, *failure)
+            if compiled.fused is kernels and compiled.fused.has_won:
+                self.contest.note_fused(compiled)
             return program
         raise failures[-1][1]
 

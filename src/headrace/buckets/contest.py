@@ -34,9 +34,9 @@ class Contest:
     def candidates(self, compiled: Compiled) -> Iterator[Kernels]:
         """What a new bucket can be built on at once, the best first."""
         if (fuser := self._rivals.fuser) is not None and compiled.rewritten is not None:
-            compiled.fused = fuser.kernels(compiled.rewritten)
-            if self._fused_wins and compiled.fused.is_ready():
-                yield compiled.fused
+            compiled.fused = fused = fuser.kernels(compiled.rewritten)
+            if (fused.has_won or (self._fused_wins and fused.is_ready())) and fused.prepare().done():
+                yield fused
         ready = [engine for engine in self._rivals.engines if engine.is_ready()]
         # Until they have been compared, the one that builds sooner gets requests off the cold route sooner.
         first = min(ready, key=lambda engine: engine.price) if self._replans and not self._is_chosen else self.engine
@@ -91,14 +91,20 @@ class Contest:
         bucket.verdicts[new.kernels.name] = f"{new.kernels.name} took {times} on {old.kernels.name}"
         bucket.verdicts.setdefault(old.kernels.name, "")
         if is_fused and loss < 0:
-            self._fused_wins += 1
-            self._choose(self._rivals.engines[-1])  # Its buckets take less memory, and are fused once they are busy.
+            self.note_fused(new)
         elif is_fused:  # They rarely lose, unless another process had the device meanwhile.
             bucket.rematch_at = _REMATCH * (bucket.demand.requests + _FIRST_REVIEW)
         elif not self._is_chosen:
             self._choose(new.kernels if loss < 0 else old.kernels)
         is_worth_it = new.kernels is self.engine and loss * bucket.demand.uses < self._table.worth_of(saved_bytes)
         return loss < 0 or is_worth_it
+
+    def note_fused(self, compiled: Compiled) -> None:
+        """The engine that they build on takes less memory for a bucket, which is fused once it is busy."""
+        assert compiled.fused is not None
+        compiled.fused.note_win()
+        self._fused_wins += 1
+        self._choose(self._rivals.engines[-1])
 
     def note_failure(self, bucket: Bucket, kernels: Kernels, error: Exception) -> None:
         bucket.verdicts[kernels.name] = verdict = f"{kernels.name} are not used, because {error}"

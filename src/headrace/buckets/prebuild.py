@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +57,10 @@ class Prebuilder:
             self._table.note_shapes(shapes)
 
     def add(self, buckets: Sequence[Foreseen]) -> None:
+        """They come busiest first. Where builds are slow, the largest goes first, since it can serve for the rest."""
+        if self._backend.traits.replans and (masked := [each for each in buckets if each.key.masked]):
+            largest = max(masked, key=lambda each: sum(map(prod, each.key.shapes)))
+            buckets = sorted(buckets, key=lambda each: each is not largest)
         self.queue.extendleft(reversed(buckets))
         self.start()
 

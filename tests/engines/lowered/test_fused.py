@@ -61,6 +61,7 @@ def test_compiled_code_serves_a_masked_bucket_and_is_cached(device, tmp_path, fu
             session.warmup(feed(2, 5), feed(3, 7))
             counts = counted(session, lambda s=session: [assert_same(s.run(f), engine(f), 1e-2) for f in feeds])
             assert counts["fused_replays"] == len(feeds), (start, session.explain())
+            assert ("against" in session.explain()) == (start == "compiling")  # a winner is not built twice again
             bad = feed(3, 8) | {"i": np.array([0, 64, 1])}
             if device.driver.is_host:
                 with pytest.raises(hr.EngineError, match="out of range"):

@@ -90,6 +90,15 @@ class Fused:
     def is_ready(self) -> bool:
         return self._record is not None
 
+    @property
+    def has_won(self) -> bool:
+        return self._record is not None and "has won" in self._record
+
+    def note_win(self) -> None:
+        if self._record is not None and not self.has_won and (store := self._fuser.store) is not None:
+            self._record["has won"] = True
+            store.put(KIND, self._key(self._graph()), self._record)
+
     def prepare(self) -> Future[None]:
         imported = loading.import_in_background()
         if self._record is not None:
