@@ -1,4 +1,4 @@
-"""The README's chart: `python -m benchmarks.chart FIGURES.json PICTURE.png`, from a run of the latency suite."""
+"""The README's chart: `python -m benchmarks.chart FIGURES.json PICTURE.png`, from the fused or latency suite."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.suites.latency import PEERS
+from benchmarks.suites.latency import CASES, PEERS
 
 COLOURS = {"Headrace": "tab:blue", "floor": "dimgrey"}
 COLUMNS = 4
@@ -14,7 +14,9 @@ COLUMNS = 4
 
 def draw(figures: Path, picture: Path) -> None:
     run = json.loads(figures.read_text())
-    rows = [row for row in run["rows"] if row["suite"] == "latency"]
+    # A fused row takes the place of the same row on ONNX Runtime's kernels, which comes before it.
+    latest = {row["name"]: row for row in run["rows"] if row["suite"] in ("latency", "fused")}
+    rows = [latest[name] for name in CASES if name in latest]
     chart = Figure(figsize=(11, 1.9 * -(-len(rows) // COLUMNS) + 0.4), layout="constrained")
     chart.suptitle(f"Microseconds per request, NumPy in and out, on {run['machine']['description']} (lower is better)")
     for number, row in enumerate(rows):
