@@ -81,7 +81,8 @@ class Challenges:
         self, contest: Contest, bucket: Bucket, old: Compiled, kernels: Kernels, sample: list[Any], is_urgent: bool
     ) -> Steps:
         """The builder goes on with other jobs while an import or a compile runs."""
-        self.urgent.update([bucket] * is_urgent)
+        if is_urgent:
+            self.urgent.add(bucket)
         try:
             sample, prepared = list(map(on_host, sample)), kernels.prepare()
         except Exception as error:  # The challenge must still end, since a warm-up may wait for it.

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from headrace.backends.lowered.operators import TABLE
 from headrace.backends.lowered.supported import name_of
 from headrace.models.onnx.specialise import LARGEST_READ
+from headrace.models.onnx.specialise.infer import subgraphs
 
 _MEASURES = ("Shape", "Size")
 
@@ -41,19 +42,15 @@ def wanted_on_host(graph: ir.Graph) -> set[ir.Value]:
     return wanted
 
 
-def _subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [each.value for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
-
-
 def _inner_first(graph: ir.Graph) -> Iterator[ir.Node]:
     for node in graph:
-        for inner in _subgraphs(node):
+        for inner in subgraphs(node):
             yield from _inner_first(inner)
         yield node
 
 
 def _sources(node: ir.Node) -> list[ir.Value | None]:
-    return [*node.inputs, *(value for inner in _subgraphs(node) for value in inner.outputs)]
+    return [*node.inputs, *(value for inner in subgraphs(node) for value in inner.outputs)]
 
 
 def _is_small(value: ir.Value) -> bool:

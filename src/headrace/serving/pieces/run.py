@@ -193,7 +193,8 @@ class Run:
     def _collect(self, pending: OnDevice, want: Want) -> None:
         self._values.update((name, Value(tensor)) for name, tensor in pending.tensors.items())
         if not want.host:
-            self._unawaited += [pending.done] * self._device.driver.is_host
+            if self._device.driver.is_host:
+                self._unawaited.append(pending.done)
             return
         self._raise_failures()
         self._pools.wait(pending.done)

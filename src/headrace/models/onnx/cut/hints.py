@@ -28,14 +28,13 @@ class Hints:
         """The nodes that only make a mask for others to select by."""
         self.before_selection: set[ir.Node] = set()
         """The nodes from which only light ones lead to a selection."""
-        parts = self.sizes
         for node in reversed(list(model.graph.all_nodes())):
             self._note_deciding(node)
             if node.op_type in _GROWING:
-                parts.update(dict.fromkeys(_inputs(node, SIZES[node.op_type]), node))
-            if node.op_type in _ASSEMBLING and node.outputs[0] in parts:
+                self.sizes.update(dict.fromkeys(_inputs(node, SIZES[node.op_type]), node))
+            if node.op_type in _ASSEMBLING and node.outputs[0] in self.sizes:
                 operands = _inputs(node, (0,) if node.op_type in _ONE_OPERAND else range(len(node.inputs)))
-                parts.update(dict.fromkeys(operands, parts.pop(node.outputs[0])))
+                self.sizes.update(dict.fromkeys(operands, self.sizes.pop(node.outputs[0])))
             users = [user for value in node.outputs for user in value.consumers()]
             if node.op_type in _SELECTING or not (self.before_selection.isdisjoint(users) or is_heavy(node)):
                 self.before_selection.add(node)
@@ -45,7 +44,7 @@ class Hints:
                 and all(user.op_type in _SELECTING or user in self.thresholds for user in users)
             ):
                 self.thresholds.add(node)
-        self.counting = {node for size in parts for node in _since_rounding(size, _LONGEST_COUNT)}
+        self.counting = {node for size in self.sizes for node in _since_rounding(size, _LONGEST_COUNT)}
         """The nodes from a rounding to a size, as from predicted durations to a number of frames."""
 
     def _note_deciding(self, node: ir.Node) -> None:

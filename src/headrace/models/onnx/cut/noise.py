@@ -61,7 +61,7 @@ def compute_from_seeds(main: onnx.GraphProto, opset: int) -> None:
     for graph in list(graphs(main))[::-1]:  # inner graphs first, since replacing a list of nodes copies them
         nodes: list[onnx.NodeProto] = []
         for node in graph.node:
-            nodes += _Noise(node, next(numbers), opset).nodes() if node.op_type in _SHAPED | _LIKE else [node]
+            nodes += _Noise(node, next(numbers), opset).nodes() if node.op_type in OPERATORS else [node]
         del graph.node[:]
         graph.node.extend(nodes)
     main.input.append(helper.make_tensor_value_info(SEEDS, TensorProto.INT64, [next(numbers), *SEEDS_SHAPE]))

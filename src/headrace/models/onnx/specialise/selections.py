@@ -47,9 +47,8 @@ class Selections:
 
     def are_independent(self, g: Graph, exits: Collection[int]) -> bool:
         """After the study. `exits` are the unknowns that are sizes of outputs."""
-        numbers = {min(count.members) for count in self._counts.values()}
         tied = {each for number in range(len(g.sizes)) if g.root(number) != number for each in (number, g.root(number))}
-        return numbers.isdisjoint({*tied, *g.obstacles, *exits})
+        return self._unknowns().isdisjoint({*tied, *g.obstacles, *exits})
 
     def visit(self, otherwise: Visit, table: dict[Any, Sym], step: Step) -> list[Tensor]:
         is_standard = not step.node.domain and all(each.known_dims is not None for each in filter(None, step.inputs))
@@ -57,9 +56,12 @@ class Selections:
             return otherwise(step)
         return self._study(otherwise, table, step) if step.g.studying else self._rewrite(otherwise, step)
 
+    def _unknowns(self) -> set[int]:
+        """Those of the study that stand for a number of selected rows."""
+        return {min(count.members) for count in self._counts.values()}
+
     def _selected(self, tensor: Tensor) -> set[int]:
-        numbers = {min(count.members) for count in self._counts.values()}
-        return numbers.intersection(member for size in tensor.expressions() for member in size.members)
+        return self._unknowns().intersection(member for size in tensor.expressions() for member in size.members)
 
     def _study(self, otherwise: Visit, table: dict[Any, Sym], step: Step) -> list[Tensor]:
         g, node = step.g, step.node
