@@ -86,13 +86,13 @@ class Compiled:
 class Demand:
     """How much a bucket is wanted. Requests add to it without a lock, since a lost count only delays a build."""
 
-    __slots__ = ("delay", "gain", "requests", "review_at", "uses")
+    __slots__ = ("delay", "gain", "lost", "requests", "review_at", "uses")
 
     def __init__(self) -> None:
         self.requests = self.uses = 0
         """All that it has had, and the recent ones that it had or would have had. The second decays."""
-        self.gain = 0.0
-        """The seconds that recent requests would have saved if it had been built."""
+        self.lost = self.gain = 0.0
+        """The seconds that all requests, and the recent ones, would have saved if it had been built."""
         self.delay = 2
         """Further requests that must want it before a build may start."""
         self.review_at = inf
@@ -140,7 +140,8 @@ class Bucket:
 
     def publish(self, compiled: Compiled, program: Program) -> None:
         compiled.programs, compiled.crowding = (*compiled.programs, program), 0
-        self.compiled, self.reason, self.demand.gain = compiled, None, 0
+        self.compiled, self.reason = compiled, None
+        self.demand.lost = self.demand.gain = 0
 
     def swap(self, compiled: Compiled, program: Program) -> tuple[Program, ...]:
         """Returns the programs that it had, for the caller to close."""

@@ -130,6 +130,7 @@ class Scheduler:
         demand = wanted.demand
         demand.uses += wanted is not plan.bucket
         demand.gain += gain
+        demand.lost += gain
         demand.delay -= 1
         if demand.delay > 0 or demand.uses < 2 or wanted.is_building or self.only_in_warmup:
             return
@@ -137,15 +138,17 @@ class Scheduler:
         if self.pending >= (1 if self._traits.replans else _MOST_PENDING) or plan.epoch != self._table.epoch:
             return
         if self._pays(plan, wanted) and self._eviction.admits(wanted, self.pending):
-            self.promote(wanted, values)
+            self.promote(wanted, values, cold=None if plan.compiled or self._options.named else plan)
 
     def _pays(self, plan: Plan, wanted: Bucket) -> bool:
+        """A build is paid for once, by all the time lost so far. Its memory is paid for by recent requests."""
         gain, price = wanted.demand.gain, _PRICE * self._build_seconds
         if self._options.named:
             return True
         if plan.compiled is None:  # once requests mostly replay, a rare shape is not worth its memory
             is_cheap = not self._traits.replans and not (wanted.key.masked and self._table.built)
-            return gain >= price or is_cheap or self._device.driver.is_host
+            is_worth_it = wanted.demand.lost >= price and gain >= min(price, self._table.worth_of(USUAL_BYTES))
+            return is_worth_it or is_cheap or self._device.driver.is_host
         if gain < max(price, _LEAST_GAIN_SECONDS):
             return False
         wanted.demand.delay = CROWDED
@@ -174,13 +177,17 @@ class Scheduler:
             bucket.begin_build()
         return was_free
 
-    def promote(self, bucket: Bucket, values: list[Any]) -> None:
+    def promote(self, bucket: Bucket, values: list[Any], *, cold: Plan | None = None) -> None:
+        """If it is for a `cold` request, the build is dropped should another bucket serve that by its turn."""
         sample = snapshot(values)  # first, since Ctrl-C here would leave the bucket claimed
         if self.claim(bucket):
-            self.add_job(self._build(bucket, sample, len(bucket.programs) + 1))
+            self.add_job(self._build(bucket, sample, len(bucket.programs) + 1, cold))
 
-    def _build(self, bucket: Bucket, sample: list[Any], lanes: int) -> Steps:
+    def _build(self, bucket: Bucket, sample: list[Any], lanes: int, cold: Plan | None) -> Steps:
         try:
+            if cold is not None and self._table.is_served(cold):
+                bucket.demand.lost = bucket.demand.gain = 0
+                return
             yield from self.add_programs(bucket, [on_host(value) for value in sample], lanes)
         except Exception as error:
             log.debug("A build failed.", exc_info=error)

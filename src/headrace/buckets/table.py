@@ -106,9 +106,17 @@ class Table:
     def plan(self, key: Hashable, shapes: tuple[Shape, ...], guards: Guards) -> Plan:
         if len(self.plans) >= self._most:
             self.forget_plans()
-        plans, padding = self.plans, self.padding(guards) if self.by_shape else None
-        plans[key] = plan = self._plan(shapes, guards, padding, self._filled(shapes, guards, padding))
+        plans = self.plans
+        plans[key] = plan = self._new_plan(shapes, guards)
         return plan
+
+    def is_served(self, earlier: Plan) -> bool:
+        """Whether a built bucket would take that request now."""
+        return earlier.epoch != self.epoch and self._new_plan(earlier.shapes, earlier.guards).compiled is not None
+
+    def _new_plan(self, shapes: tuple[Shape, ...], guards: Guards) -> Plan:
+        padding = self.padding(guards) if self.by_shape else None
+        return self._plan(shapes, guards, padding, self._filled(shapes, guards, padding))
 
     def exact(self, plan: Plan) -> Plan:
         """For a request that its plan's filling does not suit."""

@@ -56,15 +56,15 @@ class Grouping:
                 continue
             shared = permit.shared
             for same in _split(alike, *[[step.fed[index] for step in alike] for index in shared]):
-                sample = next((step for step in same if step.held[0].nbytes), same[0])
-                rules = permit.rules(sample.values, sample.held[0].shapes, partial(self._store.read, sample.held))
+                sample = next((step for step in same if step.home.form.nbytes), same[0])
+                rules = permit.rules(sample.values, sample.home.form.shapes, partial(self._store.read, sample.home))
                 yield from _alone(same) if rules is None or permit.shared != shared else self._by_shape(rules, same)
 
     def _by_shape(self, rules: Rules, steps: Sequence[Step]) -> Iterator[Launch]:
-        forms, kinds = [step.held[0] for step in steps], [step.kind for step in steps]
+        forms, kinds = [step.home.form for step in steps], [step.kind for step in steps]
         groups = defaultdict[object, list[Step]](list)
         for same in _split(steps, forms, kinds):
-            groups[self._sort(rules, same[0].held[0], same[0].kind)] += same
+            groups[self._sort(rules, same[0].home.form, same[0].kind)] += same
         for sort, group in groups.items():
             yield from _alone(group) if sort is None else self._stacks(rules, group)
 
@@ -80,9 +80,9 @@ class Grouping:
     def _stacks(self, rules: Rules, steps: list[Step]) -> Iterator[Launch]:
         """The longest states go together, so that a group which must be split is padded less."""
         if rules.lengths:
-            steps.sort(key=lambda step: -step.held[0].nbytes)
+            steps.sort(key=lambda step: -step.home.form.nbytes)
         while steps:
-            first, form = steps[0], steps[0].held[0]
+            first, form = steps[0], steps[0].home.form
             rows = form.shapes[0][rules.axes[len(first.fed)] or 0]
             room = min(_MOST_BYTES, self._router.budget.largest_request) // (form.nbytes + first.kind.nbytes)
             most = max(1, min(self._most_rows // rows, 1 << room.bit_length() >> 1))

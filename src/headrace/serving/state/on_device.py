@@ -15,7 +15,7 @@ from headrace.device.tensor import Tensor
 from headrace.runtime.pending import Results
 from headrace.runtime.request import Want
 from headrace.runtime.state.carry import Carry
-from headrace.runtime.state.forms import Places
+from headrace.runtime.state.forms import Form, Places
 from headrace.runtime.state.stack import Stack
 from headrace.serving.router import Router
 from headrace.serving.state.copies import follow, loading, storing
@@ -45,9 +45,9 @@ class DeviceStore:
         self._replays = Replays(router, self._home, self._arrays)
         load_copy_kernel(self._stream)
 
-    def _home(self, size: int, old: Home | None = None) -> Home:
-        home = Home(self._account, size_class(size), old)
-        home.block = self._pools.device.take(size)
+    def _home(self, form: Form, old: Home | None = None) -> Home:
+        home = Home(self._account, form, size_class(form.size), old)
+        home.block = self._pools.device.take(form.size)
         return home
 
     def _submit(self, batch: Batch, used: Sequence[Memory]) -> Event:
@@ -56,52 +56,51 @@ class DeviceStore:
             memory.uses[batch.stream] = done
         return done
 
-    def zeros(self, carry: Carry, shapes: tuple[Shape, ...]) -> Held:
-        form = carry.forms.of(shapes)
-        home = self._home(form.size)
+    def zeros(self, carry: Carry, shapes: tuple[Shape, ...]) -> Home:
+        home = self._home(form := carry.forms.of(shapes))
         if form.nbytes:
             home.block.uses[self._stream] = None
             (batch := open_batch(self._stream)).fill(home.block.address, b"\0", form.size)
             self._submit(batch, [home.block])
-        return form, home
+        return home
 
-    def replaced(self, held: Held, values: Sequence[Any], stream: Stream | None) -> Held:
+    def replaced(self, home: Home, values: Sequence[Any], stream: Stream | None) -> Home:
         upload = self._router.device.upload
         tensors = [upload(value, stream) if isinstance(value, np.ndarray) else value for value in values]
         changes = tuple(None if value is None else value.shape for value in values)
-        return self._store([held], None, changes, tensors, stream, anew=True)[0]
+        return self._store(Held.now([home]), None, changes, tensors, stream, anew=True).homes[0]
 
-    def read(self, held: Held) -> list[Array]:
-        return self._arrays([held], None)
+    def read(self, home: Home) -> list[Array]:
+        return self._arrays(Held.now([home]), None)
 
-    def _arrays(self, helds: Sequence[Held], stack: Stack | None) -> list[Array]:
-        return [tensor.numpy() for tensor in self._tensors(helds, stack, None)]
+    def _arrays(self, held: Held, stack: Stack | None) -> list[Array]:
+        return [tensor.numpy() for tensor in self._tensors(held, stack, None)]
 
-    def _tensors(self, helds: Sequence[Held], stack: Stack | None, stream: Stream | None) -> list[Tensor]:
-        form, batch = helds[0][0], open_batch(stream or self._stream)
+    def _tensors(self, held: Held, stack: Stack | None, stream: Stream | None) -> list[Tensor]:
+        form, batch = held.forms[0], open_batch(stream or self._stream)
         targets, size = _packed(stack.shapes if stack else form.shapes, form.forms.dtypes)
         block = self._pools.device.take(size, batch.stream)
-        used = [block, *follow(helds, batch)]
+        used = [block, *follow(held.homes, batch)]
         if stack and stack.is_ragged:
             batch.fill(block.address, b"\0", size)
-        used += batch.copy_table(loading(helds, stack, targets, block.address), self._pools.pinned)
+        used += batch.copy_table(loading(held, stack, targets, block.address), self._pools.pinned)
         done, device = self._submit(batch, used), self._router.device
         return [Tensor(device, block, place.shape, place.dtype, place.offset, done) for place in targets.places]
 
     def _store(
         self,
-        helds: Sequence[Held],
+        held: Held,
         stack: Stack | None,
         changes: tuple[Any, ...],
         tensors: Sequence[Tensor | None],
         stream: Stream | None,
         anew: bool = False,
-    ) -> list[Held]:
+    ) -> Held:
         batch = open_batch(stream or self._stream)
-        sources = _apart(tuple(tensor.shape if tensor else () for tensor in tensors), helds[0][0].forms.dtypes)
+        sources = _apart(tuple(tensor.shape if tensor else () for tensor in tensors), held.forms[0].forms.dtypes)
         addresses = np.array([tensor.address if tensor else 0 for tensor in tensors])
-        after, table, moved = storing(helds, stack, changes, sources, addresses, self._home, anew)
-        used = follow([*helds, *moved], batch)
+        after, table, moved = storing(held, stack, changes, sources, addresses, self._home, anew)
+        used = follow(held.homes + moved, batch)
         for tensor in filter(None, tensors):
             batch.wait(tensor.ready)
             tensor.memory.uses[batch.stream] = None
@@ -112,27 +111,27 @@ class DeviceStore:
     def start(
         self,
         carry: Carry,
-        helds: Sequence[Held],
+        held: Held,
         stack: Stack | None,
         fed: Fed,
         want: Want,
         stream: Stream | None,
         blocks: bool,
     ) -> Stepping:
-        if (replay := self._replays.start(carry, helds, stack, fed, want, stream, blocks)) is not None:
+        if (replay := self._replays.start(carry, held, stack, fed, want, stream, blocks)) is not None:
             return replay
         updates, written, inputs = (
             carry.updates(fed.values),
             carry.written(fed.values),
-            self._tensors(helds, stack, stream),
+            self._tensors(held, stack, stream),
         )
         more = tuple(name for name in dict.fromkeys(written.values()) if name not in want.device)
         host = tuple(name for name in want.host if name not in more)
 
-        def keep(results: Results) -> list[Held]:
+        def keep(results: Results) -> Held:
             outputs = [results[written[index]] if index in written else None for index in range(len(inputs))]
             shapes = [tensor.shape for tensor in inputs], [tensor and tensor.shape for tensor in outputs]
-            after = self._store(helds, stack, carry.forms.changes(updates, *shapes), outputs, stream)
+            after = self._store(held, stack, carry.forms.changes(updates, *shapes), outputs, stream)
             for name in more:
                 if name in want.host:
                     results[name] = results[name].numpy()

@@ -22,46 +22,46 @@ class HostStore:
     def __init__(self, router: Router, account: Account) -> None:
         self._router, self._account = router, account
 
-    def _held(self, forms: Forms, arrays: Sequence[Array], old: Home | None = None) -> Held:
+    def _home(self, forms: Forms, arrays: Sequence[Array], old: Home | None = None) -> Home:
         form = forms.of(tuple([array.shape for array in arrays]))
-        home = Home(self._account, form.nbytes, old)
+        home = Home(self._account, form, form.nbytes, old)
         home.arrays = arrays
-        return form, home
+        return home
 
-    def zeros(self, carry: Carry, shapes: tuple[Shape, ...]) -> Held:
-        return self._held(carry.forms, [*map(np.zeros, shapes, carry.dtypes)])
+    def zeros(self, carry: Carry, shapes: tuple[Shape, ...]) -> Home:
+        return self._home(carry.forms, [*map(np.zeros, shapes, carry.dtypes)])
 
-    def replaced(self, held: Held, values: Sequence[Any], stream: Stream | None) -> Held:
-        pairs = zip(held[1].arrays, values, strict=True)
-        return self._held(held[0].forms, [old if new is None else on_host(new).copy() for old, new in pairs], held[1])
+    def replaced(self, home: Home, values: Sequence[Any], stream: Stream | None) -> Home:
+        pairs = zip(home.arrays, values, strict=True)
+        return self._home(home.form.forms, [old if new is None else on_host(new).copy() for old, new in pairs], home)
 
-    def read(self, held: Held) -> list[Array]:
-        return [array.copy() for array in held[1].arrays]
+    def read(self, home: Home) -> list[Array]:
+        return [array.copy() for array in home.arrays]
 
     def start(
         self,
         carry: Carry,
-        helds: Sequence[Held],
+        held: Held,
         stack: Stack | None,
         fed: Fed,
         want: Want,
         stream: Stream | None,
         blocks: bool,
     ) -> Stepping:
-        written, states = carry.written(fed.values), [home.arrays for _, home in helds]
+        written, states = carry.written(fed.values), [home.arrays for home in held.homes]
         more = tuple(name for name in dict.fromkeys(written.values()) if name not in want.names)
 
-        def keep(results: Results) -> list[Held]:
+        def keep(results: Results) -> Held:
             new = {i: results[name] if name in more else on_host(results[name]).copy() for i, name in written.items()}
             for name in more:
                 del results[name]
             after = []
-            for step, (_, old) in enumerate(helds):
+            for step, old in enumerate(held.homes):
                 arrays = list(old.arrays)
                 for index, whole in new.items():
                     arrays[index] = stack.own(index, step, whole) if stack else whole
-                after.append(self._held(carry.forms, arrays, old))
-            return after
+                after.append(self._home(carry.forms, arrays, old))
+            return Held.now(after)
 
         feed = fed.feed(carry, stack.carried(states) if stack else states[0])
         # Nothing changes these arrays, so they can be read later, as those of a caller who blocks can.

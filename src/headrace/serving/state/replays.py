@@ -76,15 +76,15 @@ class _StepReplay(Replay):
     """A program's replay, with one table of copies before its steps and one after them."""
 
     def __init__(
-        self, replay: Replay, carry: Carry, helds: Sequence[Held], loads: Table, stores: Table, clears: bool
+        self, replay: Replay, carry: Carry, homes: list[Home], loads: Table, stores: Table, clears: bool
     ) -> None:
         super().__init__(replay.lanes, replay.inputs, replay.steps, replay.outputs)
-        self._carry, self._helds, self._loads, self._stores, self._clears = carry, helds, loads, stores, clears
+        self._carry, self._homes, self._loads, self._stores, self._clears = carry, homes, loads, stores, clears
 
     def _load(
         self, values: list[Any], request: Request, placement: Placement, batch: Batch, pools: Pools
     ) -> list[Memory]:
-        used = follow(self._helds, batch)
+        used = follow(self._homes, batch)
         if self._clears:
             batch.fill(self.inputs, b"\0", placement.packing.size)
         used += batch.copy_table(self._loads, pools.pinned)
@@ -103,8 +103,8 @@ class Replays:
     def __init__(
         self,
         router: Router,
-        new_home: Callable[[int, Home], Home],
-        read: Callable[[Sequence[Held], Stack | None], list[Array]],
+        new_home: Callable[[Form, Home], Home],
+        read: Callable[[Held, Stack | None], list[Array]],
     ) -> None:
         self._router, self._new_home, self._read = router, new_home, read
         self._places: dict[tuple[Place, ...], Places] = {}
@@ -117,7 +117,7 @@ class Replays:
     def start(
         self,
         carry: Carry,
-        helds: Sequence[Held],
+        held: Held,
         stack: Stack | None,
         fed: Fed,
         want: Want,
@@ -125,30 +125,30 @@ class Replays:
         blocks: bool,
     ) -> Stepping | None:
         """None, with nothing queued, leaves the step to the router."""
-        if (bound := self._bound(carry, helds, stack, fed)) is None:
+        if (bound := self._bound(carry, held, stack, fed)) is None:
             return None
         router, (plan, binding, values) = self._router, bound
         compiled, placement = plan.compiled, plan.placement
         assert compiled is not None and placement is not None
         if not isinstance(program := compiled.pick(stream), GraphProgram):
             return None
-        lane, replay, (form, home) = program.lane, program.replay, helds[0]
-        after, stores, moved = storing(helds, stack, binding.changes, binding.sources, replay.outputs, self._new_home)
-        loads = loading(helds, stack, binding.targets, replay.inputs) if stack else None
+        lane, replay, form, home = program.lane, program.replay, held.forms[0], held.homes[0]
+        after, stores, moved = storing(held, stack, binding.changes, binding.sources, replay.outputs, self._new_home)
+        loads = loading(held, stack, binding.targets, replay.inputs) if stack else None
         is_idle = (last := lane.last) is not None and last.finished and not lane.lock.locked()
-        waits, looks_ahead = stream is None or bool(want.host), stack is None and after[0][0].is_new
+        waits, looks_ahead = stream is None or bool(want.host), stack is None and after.forms[0].is_new
         spins = waits and blocks and is_idle and not looks_ahead
         with lane.lock:
             if program.instance is None:
                 return None
             if loads is None:
                 is_loaded = home.loaded is not None and home.loaded[:3] == (lane.last, program, form)
-                loads = loading(helds, None, binding.targets, replay.inputs, home.loaded[3] if is_loaded else None)
-            step = _StepReplay(replay, carry, [*helds, *moved], loads, stores, bool(stack and stack.is_ragged))
+                loads = loading(held, None, binding.targets, replay.inputs, home.loaded[3] if is_loaded else None)
+            step = _StepReplay(replay, carry, held.homes + moved, loads, stores, bool(stack and stack.is_ragged))
             request = Request(values, want, (), stream, blocks)
             pending = step.queue(request, placement, router.pools, None, stream or lane.stream, spins)
         if stack is None:
-            after[0][1].loaded = pending.done, program, after[0][0], binding.changes
+            after.homes[0].loaded = pending.done, program, after.forms[0], binding.changes
         pending.waits = waits
         router.requests += 1
         router.note(plan, Route.REPLAY, values)
@@ -157,16 +157,16 @@ class Replays:
         if looks_ahead:
             self._look_ahead(carry, form, after, fed, want, binding.changes)
         elif stack is not None and tuple not in map(type, binding.changes):
-            for form in {form for form, _ in after}:  # likewise, for the next launch of these states
+            for form in set(after.forms):  # likewise, for the next launch of these states
                 form.loads(binding.targets)
                 form.move(binding.changes, binding.sources, False)
         return Stepping(pending, lambda _: after)
 
     def _look_ahead(
-        self, carry: Carry, before: Form, helds: Sequence[Held], fed: Fed, want: Want, changes: tuple[Change, ...]
+        self, carry: Carry, before: Form, held: Held, fed: Fed, want: Want, changes: tuple[Change, ...]
     ) -> None:
         """While the device works, plan a next step like this one. A new length can cost the host as long as a step."""
-        form = helds[0][0]
+        form = held.forms[0]
         sizes = zip(chain(*before.shapes), chain(*form.shapes), strict=False)
         past, total = next(((old, new) for old, new in sizes if old != new), (0, 0))
         if not 0 < past < total or fed.key is None:
@@ -177,7 +177,7 @@ class Replays:
         ]
         with suppress(InputError):  # the guess may be a shape that the model does not take
             fed = Fed(shape_key(value.shape for value in values), values, {})
-            if (bound := self._bound(carry, helds, None, fed)) is not None:
+            if (bound := self._bound(carry, held, None, fed)) is not None:
                 plan, binding, _ = bound
                 form.loads(binding.targets, changes)
                 form.move(binding.changes, binding.sources, False)
@@ -185,13 +185,13 @@ class Replays:
                 plan.placement[want]
 
     def _bound(
-        self, carry: Carry, helds: Sequence[Held], stack: Stack | None, fed: Fed
+        self, carry: Carry, held: Held, stack: Stack | None, fed: Fed
     ) -> tuple[Plan, _Binding, list[Any]] | None:
         """For a step that can replay: its plan, its binding, and its inputs in the model's order."""
         router, table = self._router, self._router.table
         if type(router) is not Router or table.limits.obstacle or fed.optional or carry.order is None:
             return None
-        shapes, read = stack.shapes if stack else helds[0][0].shapes, _Reading(partial(self._read, helds, stack))
+        shapes, read = stack.shapes if stack else held.forms[0].shapes, _Reading(partial(self._read, held, stack))
         given = fed.values + [_Unread(shape, index, read) for index, shape in enumerate(shapes)]
         values = [given[index] for index in carry.order]
         if any(isinstance(values[index], Tensor | _Unread) for index in table.guards.seen):

@@ -10,7 +10,7 @@ import numpy as np
 from headrace.errors import ClosedError
 from headrace.runtime.ending import our_calls
 from headrace.runtime.state.carry import Carry
-from headrace.serving.state.store import Held
+from headrace.serving.state.store import Home
 from headrace.shapes.specs import Array
 
 if TYPE_CHECKING:
@@ -26,11 +26,11 @@ class State:
     Its methods take effect after the steps that were submitted before them.
     """
 
-    __slots__ = ("__weakref__", "_carry", "_held", "_is_closed", "_is_new", "_session", "_stepper", "_turn", "_waiting")
+    __slots__ = ("__weakref__", "_carry", "_home", "_is_closed", "_is_new", "_session", "_stepper", "_turn", "_waiting")
 
-    def __init__(self, session: Any, stepper: Stepper, carry: Carry, held: Held) -> None:
+    def __init__(self, session: Any, stepper: Stepper, carry: Carry, home: Home) -> None:
         self._session, self._stepper, self._carry = session, stepper, carry
-        self._held: Held | None = held
+        self._home: Home | None = home
         self._is_new, self._is_closed = True, False
         """A new state's zeros are for a batch of one, until a step shows the true sizes."""
         self._turn: object = None
@@ -50,9 +50,9 @@ class State:
     def _read(self) -> dict[str, Array]:
         carry = self._carry
         self._require_open()
-        if self._is_new or self._held is None:
+        if self._is_new or self._home is None:
             return dict(zip(carry.names, map(np.zeros, carry.first_shapes(), carry.dtypes), strict=True))
-        return dict(zip(carry.names, self._stepper.store.read(self._held), strict=True))
+        return dict(zip(carry.names, self._stepper.store.read(self._home), strict=True))
 
     def reset(self) -> None:
         """Make it as new: zeros, with growing axes empty."""
@@ -61,7 +61,7 @@ class State:
 
     def _reset(self) -> None:
         self._require_open()
-        self._held, self._is_new = None, True
+        self._home, self._is_new = None, True
 
     def close(self) -> None:
         """Give back its memory. Dropping it does the same."""
@@ -69,7 +69,7 @@ class State:
             self._stepper.in_turn(self, self._close)
 
     def _close(self) -> None:
-        self._held, self._is_closed = None, True
+        self._home, self._is_closed = None, True
         self._stepper.states.discard(self)
 
     def _require_open(self) -> None:

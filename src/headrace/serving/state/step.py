@@ -14,7 +14,7 @@ from headrace.runtime.request import Want
 from headrace.runtime.state.carry import Kind
 from headrace.serving.futures import Future, LazyCondition
 from headrace.serving.state.state import State
-from headrace.serving.state.store import Held
+from headrace.serving.state.store import Home
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 _changing = threading.Lock()
@@ -48,7 +48,7 @@ class Step(Future):
     _condition, _waiters, _done_callbacks = _OnDemand(), _OnDemand(), _OnDemand()
     extra = NOTHING
     """The inputs that it is given besides those that every step is fed."""
-    held: Held
+    home: Home
     """What it starts from, once its turn has come."""
 
     def __init__(self, state: State, want: Want, kind: Kind, fed: Sequence[Any], callbacks: ThreadPoolExecutor) -> None:

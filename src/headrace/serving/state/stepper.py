@@ -37,7 +37,7 @@ from headrace.serving.state.on_device import DeviceStore
 from headrace.serving.state.on_host import HostStore
 from headrace.serving.state.state import CLOSED, State
 from headrace.serving.state.step import NOTHING, Step, begin, succeed
-from headrace.serving.state.store import Account, Fed, Held, Stepping, Store
+from headrace.serving.state.store import Account, Fed, Held, Home, Stepping, Store
 from headrace.shapes.specs import format_bytes
 
 T = TypeVar("T")
@@ -122,9 +122,9 @@ class Stepper:
     def _run(self, step: Step, stream: Stream | None) -> Results:
         try:
             self._flying.add(step)
-            step.held = self._before(step, stream)
+            step.home = self._before(step, stream)
             results = (stepping := self._start([step], None, stream, True)).finish()
-            step.state._held, step.state._is_new = stepping.after[0], False
+            _advance([step], stepping.after)
             self._latencies.note(stepping.route, step.started)
             return results
         finally:
@@ -230,19 +230,18 @@ class Stepper:
     def _launch_all(self, steps: list[Step], again: list[Step]) -> None:
         for step in again:
             self._launch([step], None)
-        cancelled = begin(steps)
-        for step in cancelled:
+        for step in begin(steps):
             self._end([step], None)
         for step in steps:
             if (state := step.state) is None:
                 continue
-            if state._is_new or step.extra or state._carry.longest or (held := state._held) is None:
+            if state._is_new or step.extra or state._carry.longest or (home := state._home) is None:
                 try:
-                    held = self._before(step, None)
+                    home = self._before(step, None)
                 except Exception as error:
                     self._end([step], error)
                     continue
-            step.held = held
+            step.home = home
         steps = [step for step in steps if step.state is not None]
         launches: list[tuple[Sequence[Step], Stack | None]] = []
         if self.grouping and len(steps) > 1:
@@ -253,24 +252,24 @@ class Stepper:
         for launch in launches or (([step], None) for step in steps):
             self._launch(*launch)
 
-    def _before(self, step: Step, stream: Stream | None) -> Held:
+    def _before(self, step: Step, stream: Stream | None) -> Home:
         """The values that a step starts from. The state takes on those in its feed only if the step succeeds."""
         state = step.state
         carry = state._carry
-        if state._is_new or state._held is None:
+        if state._is_new or state._home is None:
             state._require_open()
             shapes = carry.first_shapes(step.kind.shapes)
-            if state._held is None or state._held[0].shapes != shapes:
-                state._held = None
-                state._held = self.store.zeros(carry, shapes)
-        held = state._held
+            if state._home is None or state._home.form.shapes != shapes:
+                state._home = None
+                state._home = self.store.zeros(carry, shapes)
+        home = state._home
         if step.extra and not step.extra.keys().isdisjoint(carry.names):
-            held = self.store.replaced(held, [*map(step.extra.get, carry.names)], stream)
-        if carry.longest and not self.is_on_host and carry.nears_last_position(held[0].shapes, step.kind.shapes):
+            home = self.store.replaced(home, [*map(step.extra.get, carry.names)], stream)
+        if carry.longest and not self.is_on_host and carry.nears_last_position(home.form.shapes, step.kind.shapes):
             # A GPU would read zeros past the table's end, where the CPU's engine raises.
-            feed = Fed(None, [*map(on_host, step.values)], NOTHING).feed(carry, self.store.read(held))
+            feed = Fed(None, [*map(on_host, step.values)], NOTHING).feed(carry, self.store.read(home))
             self.router.backend.run_on_cpu(feed, self.router.traits.output_names)
-        return held
+        return home
 
     def _start(self, steps: Sequence[Step], stack: Stack | None, stream: Stream | None, blocks: bool) -> Stepping:
         first, carry = steps[0], steps[0].state._carry
@@ -279,7 +278,7 @@ class Stepper:
             fed = Fed(first.kind.key, first.values, optional)
         else:
             fed = Fed(tuple([value.shape for value in stack.fed]), stack.fed, NOTHING)
-        return self.store.start(carry, [step.held for step in steps], stack, fed, first.want, stream, blocks)
+        return self.store.start(carry, Held.now([step.home for step in steps]), stack, fed, first.want, stream, blocks)
 
     def _launch(self, steps: Sequence[Step], stack: Stack | None) -> None:
         self._flying.add(steps[0])
@@ -292,8 +291,7 @@ class Stepper:
     def _land(self, steps: Sequence[Step], stack: Stack | None, stepping: Stepping) -> None:
         outcome = outcome_of(lambda: stack.cut(stepping.finish()) if stack else [stepping.finish()])
         if not isinstance(outcome, BaseException):
-            for step, held in zip(steps, stepping.after, strict=True):
-                (state := step.state)._held, state._is_new = held, False
+            _advance(steps, stepping.after)
             self._latencies.note(None if stack else stepping.route, steps[len(steps) // 2].started)
         stepping.let_go()
         self._end(steps, outcome)
@@ -313,7 +311,7 @@ class Stepper:
                     self._pass_on(state)
                 else:
                     state._turn = None
-                step.state = step.held = step.fed = None  # type: ignore[assignment]
+                step.state = step.home = step.fed = None  # type: ignore[assignment]
             self._unfinished -= count
             self.merged += count * (count > 1)
             self.launches += count > 1
@@ -345,3 +343,10 @@ class Stepper:
         for state in list(self.states):
             state._close()
         self.store.close()
+
+
+def _advance(steps: Sequence[Step], after: Held) -> None:
+    """Ctrl-C is raised only at calls and at the end of a turn of the loop, so no state is left half changed."""
+    for step, form, home in zip(steps, *after, strict=True):
+        state = step.state
+        home.form, state._home, state._is_new = form, home, False

@@ -49,12 +49,14 @@ class Account:
 class Home:
     """The memory of one state's values, counted for as long as it lives."""
 
-    __slots__ = ("_account", "arrays", "block", "loaded", "nbytes")
+    __slots__ = ("_account", "arrays", "block", "form", "loaded", "nbytes")
     arrays: Sequence[Array]
     block: Lease
 
-    def __init__(self, account: Account, nbytes: int, old: "Home | None" = None) -> None:
+    def __init__(self, account: Account, form: Form, nbytes: int, old: "Home | None" = None) -> None:
         self._account, self.nbytes = account, 0
+        self.form = form
+        """Of the values in it. A step that writes in place changes this only once it has succeeded."""
         self.loaded: Any = None
         """What its latest replay left in a lane's arena."""
         account.claim(self, nbytes, old.nbytes if old else 0)
@@ -63,8 +65,15 @@ class Home:
         self._account.add(-self.nbytes)
 
 
-Held = tuple[Form, Home]
-"""A state's values at one moment."""
+class Held(NamedTuple):
+    """The values of some states at one moment. A pair for each of a thousand would keep the garbage collector busy."""
+
+    forms: list[Form]
+    homes: list[Home]
+
+    @classmethod
+    def now(cls, homes: list[Home]) -> "Held":
+        return cls([home.form for home in homes], homes)
 
 
 class Fed(NamedTuple):
@@ -82,9 +91,9 @@ class Fed(NamedTuple):
 class Stepping(Pending):
     """A launch of one or more steps. No state has changed until it is given what `finish` leaves in `after`."""
 
-    after: Sequence[Held] = ()
+    after: Held
 
-    def __init__(self, pending: Pending, keep: Callable[[Results], Sequence[Held]]) -> None:
+    def __init__(self, pending: Pending, keep: Callable[[Results], Held]) -> None:
         """`keep` takes the carried outputs out of the results."""
         self._pending, self._keep = pending, keep
         self.done, self.waits = pending.done, pending.waits
@@ -99,23 +108,23 @@ class Stepping(Pending):
     def let_go(self) -> None:
         """Of the states' memory, which must be free by the time that a caller learns of the step's end."""
         del self._pending, self._keep
-        self.after = ()
+        self.after = Held([], [])
 
 
 class Store(Protocol):
     """Keeps states' values, and runs steps on them."""
 
-    def zeros(self, carry: Carry, shapes: tuple[Shape, ...]) -> Held: ...
+    def zeros(self, carry: Carry, shapes: tuple[Shape, ...]) -> Home: ...
 
-    def replaced(self, held: Held, values: Sequence[Any], stream: Stream | None) -> Held:
+    def replaced(self, home: Home, values: Sequence[Any], stream: Stream | None) -> Home:
         """A copy with these arrays or tensors in it, where they are not None."""
 
-    def read(self, held: Held) -> list[Array]: ...
+    def read(self, home: Home) -> list[Array]: ...
 
     def start(
         self,
         carry: Carry,
-        helds: Sequence[Held],
+        held: Held,
         stack: Stack | None,
         fed: Fed,
         want: Want,
