@@ -30,6 +30,19 @@ MODELS = {
         table=floats(2, 4),
     ),
     "stream.onnx": RECURRENT,
+    "detector.onnx": model(
+        """(float[1, 3, 320, 320] images) => (float[count, 4] boxes) {
+            cells = Conv<strides = [32, 32]>(images, filters)  flat = Reshape(cells, rows)
+            corners, scores = Split<axis = 1>(flat, parts)  candidates = Transpose<perm = [0, 2, 1]>(corners)
+            kept = NonMaxSuppression(candidates, scores, most)  places = Gather<axis = 1>(kept, last)
+            listed = Squeeze(candidates)  boxes = Gather(listed, places)
+        }""",
+        filters=floats(5, 3, 2, 2),
+        rows=[1, 5, -1],
+        parts=[4, 1],
+        most=[10],
+        last=2,
+    ),
     "ranker.onnx": model("(float[n, s, 4] hidden) => (float[n, s, 4] score) { score = Neg(hidden) }"),
 }
 TOKENS = np.ones((2, 5), np.int64)
@@ -89,8 +102,10 @@ class Example:
             pytest.skip(f"needs {min(lacking)}")
         for name, content in MODELS.items():
             Path(name).write_bytes(content)
-        if self.mentions('"decoder.onnx"'):
-            Path("decoder.onnx").write_bytes(decoder("gpt2"))
+        if self.mentions('"page.png"'):
+            make_page(Path("page.png"))
+        if self.mentions('"distilgpt2/'):
+            make_decoder(Path("distilgpt2"))
         make_bundle(Path("model.onnx"), Path("model.headrace"), device).save("plan.json")
         names = {name: make(device) for name, make in NAMES.items() if self.mentions(rf"\b{name}\b")}
         names |= self.fitted() | given
@@ -104,6 +119,25 @@ class Example:
                 if isinstance(value, hr.Session | hr.Pipeline):
                     value.close()
         return names
+
+
+def make_page(path):
+    from PIL import Image, ImageDraw, ImageFont
+
+    page = Image.new("RGB", (320, 320), "white")
+    ImageDraw.Draw(page).text((20, 140), "Hello river", "black", ImageFont.load_default(32))
+    page.save(path)
+
+
+def make_decoder(folder):
+    """A tiny GPT-2 in the layout of optimum's export. Each word that it does not know is token 0."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.WordLevel({f"w{index}": index for index in range(64)}, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    (folder / "model.onnx").write_bytes(decoder("gpt2"))
 
 
 def make_bundle(source, target, device="cpu"):

@@ -1,11 +1,16 @@
 """The manual's Python examples run, and its links lead somewhere. tests/ray runs the examples that need a cluster."""
 
 import re
+import wave
 
+import numpy as np
 import pytest
 
 from tests.engines.migraphx.library import LATEST, Fake
 from tests.manual import EXAMPLES, FENCED, PAGES
+from tests.state.sequences import ByHand, decoder
+
+JOBS = EMBEDDINGS, OCR, DETECTION, SPEECH, GENERATION = [each for each in EXAMPLES if each.page.name == "jobs.md"]
 
 
 def places(example):
@@ -23,6 +28,7 @@ def places(example):
     [
         pytest.param(each, where, marks=marks, id=f"{each}-{where}")
         for each in EXAMPLES
+        if each not in JOBS
         for where, marks in places(each)
     ],
 )
@@ -31,6 +37,41 @@ def test_an_example_runs(example, where, tmp_path, monkeypatch):
         monkeypatch.setenv("MIGRAPHX_PATH", str(Fake(LATEST).prefix))
     monkeypatch.chdir(tmp_path)
     example.run(where)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """The jobs choose their own device."""
+    monkeypatch.chdir(tmp_path)
+    return lambda job: job.run("cpu")
+
+
+def test_the_embeddings_tell_a_kitten_from_interest_rates(run):
+    cat, kitten, rates = run(EMBEDDINGS)["vectors"]
+    assert cat @ kitten > 0.5 > cat @ rates
+
+
+def test_the_ocr_reads_the_page(run, capsys):
+    run(OCR)
+    assert "('Hello river',)" in capsys.readouterr().out
+
+
+def test_the_detector_gives_boxes_for_each_frame(run, capsys):
+    run(DETECTION)
+    assert len(re.findall(r"\([1-9]\d*, 4\)", capsys.readouterr().out)) == 4
+
+
+def test_the_voice_speaks(run):
+    run(SPEECH)
+    with wave.open("hello.wav") as file:
+        assert 0.5 < file.getnframes() / file.getframerate() < 3
+
+
+def test_generation_gives_the_engines_tokens(run):
+    tokens = run(GENERATION)["tokens"]
+    ids = np.array([tokens[:-1]])
+    whole = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
+    assert ByHand(decoder("gpt2"))(whole)["logits"][0, -20:].argmax(-1).tolist() == tokens[-20:]
 
 
 def test_every_python_block_is_found():
