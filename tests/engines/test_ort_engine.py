@@ -85,3 +85,19 @@ def test_eager_runs_do_not_grow_pinned_memory(device, monkeypatch):
         growth = counted(session, lambda: [session.run(feed) for feed in feeds * 3])
     assert (growth["eager_runs"], growth["pinned_bytes"], growth["allocations"]) == (300, 0, 0)
     assert len(waited) == 300 and sum(waited) == 4
+
+
+@pytest.mark.parametrize("size", [4, 4096])
+def test_a_weight_of_one_branch_may_have_the_name_of_a_value_of_the_other(device, size):
+    text = f"""(float[{size}] x, bool flag) => (float[{size}] y) {{ y = If(flag) <
+        then_branch = one () => (float[{size}] a) {{ same = Neg(x) a = Mul(same, x) }},
+        else_branch = two () => (float[{size}] b) {{ b = Add(x, same) }}> }}"""
+    proto = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> g {text}')
+    proto.graph.node[0].attribute[1].g.initializer.append(onnx.numpy_helper.from_array(floats(size), "same"))
+    source = proto.SerializeToString()
+    with open_session(source, device) as session:
+        session.router.backend.instance(device.stream())  # On a GPU, the first session is made like this one.
+        for flag in (True, False):
+            session.warmup(feed := {"x": floats(size), "flag": np.array(flag)})
+            assert counted(session, functools.partial(session.run, feed))["replays"] == 1
+            assert_same(session.run(feed), plain(source, device)(feed))

@@ -67,7 +67,7 @@ class Optimised:
         if model.ir_version < 4:  # which lists every weight as an input
             model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
             model.ir_version = 4
-        LiftSubgraphInitializersToMainGraphPass()(model)  # the engine shares only those of the main graph
+        _lift_weights(model)
         for value in model.graph.initializers.values():
             if isinstance(saved := value.const_value, ir.ExternalTensor):
                 value.const_value = self._weight(saved)
@@ -110,6 +110,15 @@ class Optimised:
 def _weights(model: ir.Model) -> dict[str, _Weight]:
     initializers = model.graph.initializers
     return {name: value.const_value for name, value in initializers.items() if isinstance(value.const_value, _Weight)}
+
+
+def _lift_weights(model: ir.Model) -> None:
+    """The engine shares only the main graph's. A branch's weight may have the name of a value in another branch."""
+    for index, graph in enumerate(model.graph.subgraphs()):
+        for value in list(graph.initializers.values()):
+            if not value.is_graph_input():
+                value.name = f"headrace.{index}.{value.name}"
+    LiftSubgraphInitializersToMainGraphPass()(model)
 
 
 def _drop_copies(graph: ir.Graph) -> None:
