@@ -33,6 +33,15 @@ def test_a_size_reaches_every_input_that_names_its_dimension(flags):
     assert shapes(TEXT, *flags) == [(2, 5)] * 4
 
 
+@pytest.mark.parametrize("total", ["past_length + length", "past_length + 1", "total_length"])
+def test_a_decoders_mask_covers_its_cache_and_its_new_tokens(total):
+    cache = Spec("past_key_values.0.key", FLOAT, ("batch", 2, "past_length", 8))
+    specs = [Spec("attention_mask", INT, ("batch", total)), cache, TEXT[0]]
+    assert shapes(specs)[0] == (1, 128)
+    assert shapes(specs, "input_ids=3x1", "past_length=9") == [(3, 10), (3, 2, 9, 8), (3, 1)]
+    assert shapes(specs, "attention_mask=1x5")[0] == (1, 5)
+
+
 def test_sizes_without_flags():
     assert shapes([Spec("x", FLOAT, ("?", 3, "?", None)), Spec("y", FLOAT, (1, "n"))]) == [(1, 3, 64, 64), (1, 64)]
     audio = [Spec("input", FLOAT, (None, None)), Spec("state", FLOAT, (2, None, 128)), Spec("sr", INT, ())]

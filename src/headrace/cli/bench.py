@@ -151,7 +151,7 @@ def _why_no_floor(route: str, engine: Backend, graphs: bool | None, session: Ses
     if route == "replay":
         return None
     if reason := engine.traits.plain_reason or engine.traits.capture_obstacle:
-        return f"the model cannot be captured, because {reason}"
+        return f"the model cannot be captured as one graph, because {reason}"
     if graphs is False:
         return "--no-graphs was given"
     if graphs is None and session.device.driver.is_host:

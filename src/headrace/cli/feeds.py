@@ -125,6 +125,13 @@ def _choose_shapes(specs: Sequence[Spec], given: list[str] | None) -> dict[str, 
             sizes.setdefault(dim, chosen)
         return chosen
 
+    # A decoder's mask covers its cache and its new tokens. Exporters say so only in the name of that axis.
+    axes = [(spec, axis, dim) for spec in specs for axis, dim in enumerate(spec.dims or ()) if axis]
+    pasts = [each for each in axes if "past" in str(each[2]) and "mask" not in each[0].name]
+    tokens = [each for each in axes if each[1] == 1 and re.search("ids|embeds", each[0].name)]
+    for spec, _, total in axes if pasts and tokens else ():
+        if "mask" in spec.name and re.search("past|total", str(total)) and total != pasts[0][2]:
+            sizes.setdefault(str(total), size(*pasts[0]) + size(*tokens[0]))
     for spec in specs:
         if spec.name not in whole:
             if spec.dims is None:
