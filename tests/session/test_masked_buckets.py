@@ -1,6 +1,8 @@
 """Buckets whose model is rewritten: masks, guards, the ladder, and what happens when a pass fails."""
 
 import dataclasses
+import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -72,6 +74,37 @@ def test_where_builds_are_slow_the_first_holds_all_requests_so_far(monkeypatch):
     with open_session(LINE, open_device("late")) as session:
         serve(session, LINE, map(line, [120, 20, 40, 60, 30]))
         assert built(session) == [(128, True)]
+
+
+def test_a_build_is_dropped_if_a_larger_bucket_came_while_it_waited():
+    with open_session(LINE, open_device("late")) as session:
+        serve(session, LINE, map(line, [3, 5]))
+        go = threading.Event()
+        session.router.scheduler.add_job(go.wait(60) and None for _ in range(1))
+        for width in (120, 121, 20, 21):
+            session.run(line(width))
+        go.set()
+        session.warmup()
+        assert built(session) == [(128, True)]
+        assert serve(session, LINE, [line(22)])["replays"] == 1
+
+
+@pytest.mark.parametrize(("uses", "is_built"), [(10, True), (10_000, False)])
+def test_a_seldom_cold_bucket_is_built_once_it_has_lost_enough_if_it_is_worth_its_memory(monkeypatch, uses, is_built):
+    monkeypatch.setattr(Compiled, "seconds", 1e-3)
+    with open_session(LINE, open_device("late")) as session:
+        session.warmup(line(3), line(5))
+        table, builds, values = session.router.table, session.router.scheduler, [line(100)["x"]]
+        builds._build_seconds = 1
+        monkeypatch.setattr(builds, "_device", SimpleNamespace(driver=SimpleNamespace(is_host=False)))
+        monkeypatch.setattr(builds, "promote", lambda bucket, *_, **__: promoted.append(bucket))
+        plan, promoted = session.router.plan_for(values), []
+        for turn in range(100):
+            assert turn > 12 or not promoted
+            table.built[0].demand.uses, plan.wanted.demand.uses = uses, 2
+            builds.consider(plan, plan.wanted, values, 0.02)
+            table.age()
+        assert bool(promoted) == is_built
 
 
 def test_the_ladder_gets_finer_only_where_that_pays(monkeypatch):

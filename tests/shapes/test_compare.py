@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from headrace.shapes.compare import OTHER_KERNELS, agree, poison, variant
+from headrace.shapes.compare import OTHER_KERNELS, agree, difference, poison, variant
 from headrace.shapes.specs import Spec
 
 NAN, INF = np.nan, np.inf
@@ -78,3 +78,15 @@ def test_poison_differs_from_every_value(values):
     poisoned = poison(array)
     assert (poisoned.shape, poisoned.dtype) == (array.shape, array.dtype)
     assert not any(agree(np.asarray(a), np.asarray(b)) for a, b in zip(poisoned.flat, array.flat, strict=True))
+
+
+def test_the_short_cut_for_plain_values_changes_no_verdict():
+    random, verdicts = np.random.default_rng(0), set()
+    for _ in range(2000):
+        expected = np.float32(random.standard_normal((9, 9)) * 10 ** random.uniform(-3, 2, (9, 1)))
+        expected *= np.float32(10 ** random.uniform(-3, 1))
+        actual = np.float32(expected + random.standard_normal((9, 9)) * 10 ** random.uniform(-8, -2))
+        (actual if random.random() < 0.5 else expected)[0, 0] += random.choice([0, 0, 0, NAN, INF])
+        verdicts.add(verdict := agree(actual, expected))
+        assert verdict == (difference(actual, expected) <= 1e-4)
+    assert verdicts == {True, False}

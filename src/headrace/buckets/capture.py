@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
+from itertools import pairwise
 from time import perf_counter
 from typing import Any, NamedTuple, cast
 
@@ -31,7 +32,7 @@ from headrace.runtime.mapped import Mapped
 from headrace.runtime.pending import Results
 from headrace.runtime.placement import Placement
 from headrace.runtime.program import GraphProgram, Mark, Replay
-from headrace.runtime.request import Request
+from headrace.runtime.request import Request, Want
 from headrace.runtime.steps import Launch, Step
 from headrace.shapes.compare import OTHER_KERNELS, difference, poison, variant
 from headrace.shapes.layout import ALIGNMENT
@@ -231,15 +232,14 @@ def time_graph(program: GraphProgram, request: Request, placement: Placement, po
 
     The events go into the launch's own batch, where no wait for the GIL can fall between them. The best run counts.
     """
-    driver, events, seconds = program.lane.stream.device.driver, [], []
+    driver, events, steps = program.lane.stream.device.driver, list[Handle](), list[Step]()
     try:
-        for _ in range(2):
+        for _ in range(1 + _TIMED_RUNS):
+            steps += program.replay.steps if events else ()
             events.append(driver.create_event(timed=True))
-        start, end = events
-        for _ in range(_TIMED_RUNS):
-            _run_steps(program, [_Record(start), *program.replay.steps, _Record(end)], request, placement, pools)
-            seconds.append(driver.elapsed(start, end))
-        return min(seconds)
+            steps.append(_Record(events[-1]))
+        _run_steps(program, steps, Request(request.values, Want((), (), ())), placement, pools)
+        return min(driver.elapsed(start, end) for start, end in pairwise(events))
     finally:
         for event in events:
             driver.destroy_event(event)

@@ -259,7 +259,8 @@ class Router:
             if self.fallback is not None and request.is_host_to_host and request.blocks:
                 is_planned = plan.compiled is not None
                 staged = lambda: self._run_eagerly(plan, request).finish()  # noqa: E731
-                explores = plan.wanted is None or not plan.wanted.key.masked  # or else a graph is on its way
+                # Trying another way can hold up the builder for seconds, just when it is needed for a graph.
+                explores = not (self.studies.are_running or (plan.wanted and plan.wanted.key.masked))
                 results = self.fallback.run(self._feed(request), want, plan.nbytes, staged, is_planned, explores)
                 pending = settled(results)
             else:

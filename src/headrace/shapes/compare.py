@@ -71,7 +71,18 @@ def _scale(sizes: Array, errors: Array) -> Array | float:
 def agree(actual: Array, expected: Array, slack: float = 1) -> bool:
     if is_exact(expected):
         return np.array_equal(actual, expected)
-    return difference(actual, expected) <= min(_TOLERANCE_BY_ITEMSIZE[expected.dtype.itemsize] * slack, _LOOSEST)
+    tolerance = min(_TOLERANCE_BY_ITEMSIZE[expected.dtype.itemsize] * slack, _LOOSEST)
+    return _is_plainly_within(actual, expected, tolerance) or difference(actual, expected) <= tolerance
+
+
+def _is_plainly_within(actual: Array, expected: Array, tolerance: float) -> bool:
+    """A short cut for large results, with no sentinel, whose worst error is small beside the least possible scale."""
+    if actual.shape != expected.shape or not actual.dtype == expected.dtype == np.float32 or not expected.size:
+        return False
+    if not (largest := max(expected.max(), -expected.min())) < _LEAST_SENTINEL:
+        return False
+    errors = actual - expected
+    return bool(max(errors.max(), -errors.min()) <= tolerance * min(largest, 1))
 
 
 def is_near(actual: Array, first: Array, second: Array) -> bool:
@@ -107,7 +118,9 @@ def poison(expected: Array) -> Array:
     """Values that differ from these in every element, to fill an output with before the run that must write it."""
     if is_exact(expected):
         return np.asarray(~expected)
-    return np.where(np.isnan(expected), 0, np.nan).astype(expected.dtype)
+    poisoned = np.full(expected.shape, np.nan, expected.dtype)
+    poisoned[np.isnan(expected)] = 0
+    return poisoned
 
 
 def moved_axes(
