@@ -21,6 +21,7 @@ from benchmarks.suites import latency, state, traffic
 ENOUGH_FUSED = 0.9
 LONGEST_SECONDS = 300
 _WINDOW_SECONDS = 2
+_YOLO = "yolo, with NonMaxSuppression"
 
 
 def until_fused(session: hr.Session, requests: Iterator[object]) -> tuple[float, float]:
@@ -53,10 +54,10 @@ def warm_cache(
         yield model, cache
 
 
-def _traffic(row: traffic.Traffic, most_ms: float, machine: Machine, result: Result) -> None:
+def _traffic(row: traffic.Traffic, machine: Machine, result: Result) -> None:
     episode = row.episode()
     with warm_cache(row.model(), lambda session: exchanges(session.run, episode, 10**6), machine, result) as warm:
-        row = replace(row, model=lambda: warm[0], most_ms=most_ms, most_gib=1, most_of_ort=2)
+        row = replace(row, model=lambda: warm[0], most_gib=1, most_of_ort=2)
         traffic.measure(row, machine, result, cache_dir=warm[1])
 
 
@@ -93,10 +94,13 @@ MOST_MS = {
     "text detector": 6,
     "silero, 64 streams": 0.25,
     "distilgpt2, cache passed back": 1.3,
+    "piper": 15,
 }
+TRAFFIC = {name: replace(traffic.TRAFFIC[name], most_ms=most_ms) for name, most_ms in MOST_MS.items()}
+TRAFFIC[_YOLO] = replace(traffic.TRAFFIC[_YOLO], over_best_peer=4)
 OF_FLOOR = {"encoder, 1 x 32": 0.8, "encoder, 16 x 32": 0.85, "resnet, B 1": 0.65, "resnet, B 32": 0.75}
 """The floor is ONNX Runtime's. The other rows keep the targets that they have on its kernels."""
-_MEASURES = {name: partial(_traffic, traffic.TRAFFIC[name], most_ms) for name, most_ms in MOST_MS.items()} | {
+_MEASURES = {name: partial(_traffic, row) for name, row in TRAFFIC.items()} | {
     name: partial(_latency, load, size, OF_FLOOR.get(name, of_floor))
     for name, (load, size, _, of_floor) in latency.CASES.items()
 }

@@ -18,7 +18,7 @@ import onnxruntime as ort
 import headrace as hr
 from benchmarks import clients, workloads
 from benchmarks.machine import Machine
-from benchmarks.race import drive, race, report_peers
+from benchmarks.race import Episode, Log, Peer, drive, race, report_peers
 from benchmarks.results import Figure, Result, Row
 from headrace.dropin import summaries
 
@@ -143,17 +143,38 @@ def _measure(name: str, machine: Machine, result: Result) -> None:
     gc.collect()
 
     opened = {setting: open_client(**keywords) for setting, keywords in settings.items()}
-    agreeing = sum(map(library.agrees, ours, map(next(iter(opened.values())), checked)))
+    theirs, peers = _race(opened, checked, episode, log, machine, result)
+    agreeing = sum(map(library.agrees, ours, theirs))
     if agreeing < (COMPARED // 2 if library.may_tip else COMPARED):
         result.errors.append(f"only {agreeing} of {COMPARED} results agree with the library's own")
-    openers = {setting: partial(opened.get, setting) for setting in opened}
-    peers = race(openers, episode, log, machine.traffic_seconds, lambda: 0)
     result.notes.append(f"means, from {len(log.seconds):,} calls in {machine.traffic_seconds:g} s")
     result.add(f"Headrace, last {len(log.last)}", 1e3 * log.seconds[-library.last :].mean(), "ms")
     report_peers(result, log, peers, target=2)
     result.add("Headrace, from the cold start", 1e3 * log.seconds.mean(), "ms")
     result.add("replays in the last third", 100 * replays / max(1, requests + passed_on), "%", least=90)
     result.add(f"results that agree, of {COMPARED}", agreeing)
+
+
+def _race(
+    opened: dict[str, clients.Call], checked: list[Any], episode: Episode, log: Log, machine: Machine, result: Result
+) -> tuple[list[np.ndarray], dict[str, Peer]]:
+    """The first setting's results, and the timings of all. A setting that fails by itself is named and left out."""
+    called = []
+
+    def call(setting: str, request: Any) -> np.ndarray:
+        called.append(setting)
+        return opened[setting](request)
+
+    while True:
+        try:
+            expected = [call(next(iter(opened)), request) for request in checked]
+            openers = {setting: partial(partial, call, setting) for setting in opened}
+            return expected, race(openers, episode, log, machine.traffic_seconds, lambda: 0)
+        except RuntimeError as error:
+            result.notes.append(f"{called[-1]} failed without Headrace: {error!s:.200}")
+            del opened[called[-1]]
+            if not opened:
+                raise
 
 
 def _measure_apart(name: str, machine: Machine, result: Result) -> None:
