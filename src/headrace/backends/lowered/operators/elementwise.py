@@ -126,6 +126,9 @@ def where(run: Run, condition: Tensor, a: Value, b: Value) -> Tensor:
 
 @lowers("Clip", anywhere=(1, 2))
 def clip(run: Run, x: Tensor, min: Value = None, max: Value = None) -> Tensor:
+    if x.is_floating_point():  # A bound that is left out is the type's largest finite number, which clips infinity.
+        most = np.array(torch.finfo(x.dtype).max, NUMPY_TYPES[x.dtype])
+        min, max = np.asarray(-most) if min is None else min, most if max is None else max
     bounds: list[Any] = [bound.item() if type(bound) is np.ndarray else bound for bound in (min, max)]
     if min is None and max is None:
         return x

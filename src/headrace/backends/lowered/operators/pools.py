@@ -52,11 +52,15 @@ def max_pool(
             return pool(x, at.kernel, at.strides, at.before, at.dilations, bool(ceil_mode))
         padded = pad_with(x, at.before, [max(width, 0) for width in at.beyond], -math.inf)
         return pool(padded, at.kernel, at.strides, 0, at.dilations)
-    values, within = at.of(x, lowest(x.dtype)).flatten(-rank).max(-1, True)
+    candidates = at.of(x, lowest(x.dtype)).flatten(-rank)
+    values = candidates.amax(-1, True)
     places = torch.arange(x.numel(), device=x.device)
     if storage_order:
         places = places.view(*x.shape[:2], *x.shape[:1:-1]).permute(0, 1, *range(x.ndim - 1, 1, -1))
-    return values.squeeze(-1), at.of(places.reshape(x.shape), -1).flatten(-rank).gather(-1, within).squeeze(-1)
+    places = at.of(places.reshape(x.shape), -1).flatten(-rank)
+    # The padding ties with data that has the type's lowest value, and must not win.
+    within = ((places >= 0) & ~(candidates < values)).to(torch.uint8).argmax(-1, True)
+    return values.squeeze(-1), places.gather(-1, within).squeeze(-1)
 
 
 @lowers("AveragePool")

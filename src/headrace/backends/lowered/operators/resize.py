@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.backends.lowered.operators.table import Ints, along, axis_of, ints, lowers, widened
+from headrace.backends.lowered.operators.table import Ints, along, axis_of, highest, ints, lowers, lowest, widened
 from headrace.backends.lowered.run import Run, require
 from headrace.shapes.specs import Array
 
@@ -152,7 +152,8 @@ def resize(
     if not antialias and not crops and (y := _native(x, changed, mode, nearest_mode)) is not None:
         return y
     y = x if mode == "nearest" else widened(x) if x.is_floating_point() else x.float()
-    for axis, how in changed.items():
+    rounds = antialias and not x.is_floating_point()  # ONNX Runtime then rounds after each axis, from the last.
+    for axis, how in sorted(changed.items(), reverse=True) if rounds else changed.items():
         if mode == "nearest":
             y = y.index_select(axis, run.tensor(_nearest(how, nearest_mode)))
         else:
@@ -160,6 +161,7 @@ def resize(
             mix = run.tensor(weights.ravel() if y.dtype == torch.float64 else weights.ravel().astype(_F))
             y = y.index_select(axis, run.tensor(places.ravel())) * along(mix, axis, x.ndim)
             y = y.unflatten(axis, places.shape).sum(axis + 1)
+            y = (y + 0.5).floor().clamp(lowest(x.dtype), highest(x.dtype)) if rounds else y
     for axis, how in changed.items() if crops else ():
         outside = (_coordinates(how) < 0) | (_coordinates(how) > how.old - 1)
         y = y.masked_fill(along(run.tensor(outside), axis, x.ndim), extrapolation_value)
