@@ -235,9 +235,8 @@ BRANCH = "g () => (int64[n] r) { r = Identity(x) }"
 def on_integers(nodes, kind):
     weights = {"one": np.int64(1), "big": np.int64(2**40), "table": floats(9), "axis": np.int64(0)}
     weights |= {"start": np.int64([0]), "end": np.int64([2**63 - 1])}
-    return ir.from_proto(
-        onnx.load_from_string(model(f"(int64[n] x, int64[n] z) => ({kind}[m] y) {{ {nodes} }}", **weights))
-    )
+    inputs = "int64[n] x, int64[n] z, uint8[n, n] pixels, int16[n] samples"
+    return ir.from_proto(onnx.load_from_string(model(f"({inputs}) => ({kind}[m] y) {{ {nodes} }}", **weights)))
 
 
 @pytest.mark.parametrize(
@@ -250,6 +249,10 @@ def on_integers(nodes, kind):
         ("f = Gather(table, x)  y = ArgMax(f)", "int64", False, False),
         ("s = Shape(x)  p = Mul(s, s)  q = Mul(p, p)  y = Div(q, s)", "int64", False, False),
         ("y = Identity(x)", "int64", False, False),
+        ("e = Equal(x, one)  m = Cast<to = 7>(e)  y = ReduceSum(m)", "int64", False, False),
+        ("m = Cast<to = 7>(pixels)  y = ReduceSum(m, start)", "int64", False, False),
+        ("m = Cast<to = 7>(pixels)  y = ReduceSum(m)", "int64", True, False),
+        ("m = Cast<to = 7>(samples)  y = CumSum(m, axis)", "int64", True, True),
         ("y = Add(x, one)", "int64", True, False),
         ("y = Slice(x, start, end)", "int64", True, False),
         ("h = Mod(x, one)  y = Gather(table, h)", "float", True, False),

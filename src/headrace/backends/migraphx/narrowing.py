@@ -35,6 +35,7 @@ _MOVE_FIRST = _names(
 )
 """Their other inputs are indices, axes or sizes, which are small or else out of range."""
 _MOVE_ALL = _names("Concat Where Max Min Clip Pad")
+_SUMS = _names("ReduceSum ReduceL1 CumSum")
 _SCATTERS = _names("ScatterND ScatterElements")
 _COMPARISONS = _names("Equal Less Greater LessOrEqual GreaterOrEqual")
 _TAKE_ONLY_SIZES = _names("Shape Size ConstantOfShape Range Resize OneHot Sign")
@@ -127,9 +128,21 @@ def _bound(node: ir.Node, operands: list[ir.Value], bounds: dict[ir.Value, float
         return None
     if op == "Mod" and operands[1] in bounds:
         return bounds[operands[1]]
+    if op in _SUMS and known[0] in _SMALL.values():  # Pixels or samples may fill their type, and there are many.
+        return known[0] * float(_USUAL) ** _summed_axes(node)
     if op in ("Mul", "MatMul"):
         return prod(known) if all(known) else 0
     return inf if op in ("Pow", "BitShift") else sum(known) if op in ("Add", "Sub") else max(known)
+
+
+def _summed_axes(node: ir.Node) -> int:
+    """How many long axes a sum runs over. Two at most are taken to be long, as those of an image are."""
+    if node.op_type == "CumSum":
+        return 1
+    given = node.inputs[1] if len(node.inputs) > 1 else None
+    axes = None if given is None else ir.convenience.get_const_tensor(given)
+    count = len(node.attributes.get_ints("axes", ())) if axes is None else axes.size
+    return 1 if count == 1 else 2
 
 
 def _tolerates(op: str, count: int, to: int | None) -> bool:
