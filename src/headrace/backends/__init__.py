@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from headrace.errors import DeviceError, InputError
 
@@ -20,6 +20,18 @@ SUBSTITUTE = "in MIGraphX's place"
 """The engine of a piece whose shapes follow its values, for each of which MIGraphX would compile."""
 PROGRAM_SUFFIX = "mxr"
 """Of the files that hold compiled programs."""
+
+
+Opener: TypeAlias = "Callable[[Pools, bool], Backend]"
+"""`open_backend`, with all but its `pools` and `instances` given."""
+
+
+def opener(
+    name: str, model: Any, device: Device, options: Mapping[str, Any], example: Mapping[str, Any] | None = None
+) -> Opener:
+    return lambda pools, instances: open_backend(
+        name, model, device, pools, options, instances=instances, example=example
+    )
 
 
 def open_backend(
@@ -37,7 +49,7 @@ def open_backend(
     if is_code(model) or (name == "torch" and example is not None):  # A package's file may have any name.
         with _needing("torch", device):
             from headrace.backends.torch.backend import TorchBackend
-        return TorchBackend(model, device, pools, options, example, instances=instances)
+        return TorchBackend(model, device, options, example)
     if example is not None:
         raise InputError("example= is for PyTorch models; an ONNX model declares its own inputs, so leave it out")
     if name in ("migraphx", SUBSTITUTE):

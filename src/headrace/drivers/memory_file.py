@@ -2,6 +2,9 @@
 
 import ctypes
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 _CLOSE_ON_EXEC = 1
 
@@ -12,3 +15,13 @@ def memory_file(name: str) -> int:
     if descriptor < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return descriptor
+
+
+@contextmanager
+def anonymous_file(content: bytes) -> Iterator[Path]:
+    """The path of a file in memory with this content. Its last part is the descriptor, which a child can inherit."""
+    with open(memory_file("headrace"), "wb") as file:
+        file.write(content)
+        file.flush()
+        del content
+        yield Path(f"/proc/self/fd/{file.fileno()}")

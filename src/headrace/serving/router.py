@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from headrace.backends import open_backend
+from headrace.backends import Opener
 from headrace.buckets.bucket import Bucket, Compiled, Guards
 from headrace.buckets.budget import Budget
 from headrace.buckets.guards import GuardInputs
@@ -49,28 +49,22 @@ _REPLAY = Route.REPLAY
 class Router:
     """Owns the backend and all that is built on it. The layers above start requests through it, and read its parts."""
 
-    _open_backend = staticmethod(open_backend)
     warm_up_pieces: Callable[[list[Mapping[str, Any]], Want], None] | None = None
     reads_between_pieces = False
     """Whether a request waits for the device before all its work is queued."""
 
     def __init__(
         self,
-        model: Any,
+        open_backend: Opener,
         device: Device,
         options: Options,
-        engine: str,
-        settings: Mapping[str, Any],
-        example: Any,
         budget: Callable[[Device, int | None, int, Pools], Budget] = Budget,
     ) -> None:
         self.device, self.options = device, options
         is_host = device.driver.is_host
         is_direct = is_host and not options.named and options.graphs in ("auto", False)
         building = Pools(device, 1 << 62, PINNED_LIMIT)
-        self.backend = backend = self._open_backend(
-            engine, model, device, building, settings, instances=not is_direct, example=example
-        )
+        self.backend = backend = open_backend(building, not is_direct)
         try:
             self.traits = traits = backend.traits
             if traits.keeps_cache:
@@ -186,7 +180,7 @@ class Router:
         compiled = plan.compiled
         assert compiled is not None and plan.placement is not None
         if (pending := self._on_lane(plan.bucket, compiled, plan.placement, request)) is None:
-            return self._run(self._replan(plan, request), request)
+            return self._run(self._replan(request), request)
         # The device is at work by now, so what follows costs no latency.
         self.note(plan, route, request.values)
         if compiled.crowding >= CROWDED:
@@ -205,7 +199,7 @@ class Router:
             return False
         return (self.fallback is None or not request.is_host_to_host) and compiler.would_compile(self._feed(request))
 
-    def _replan(self, plan: Plan, request: Request) -> Plan:
+    def _replan(self, request: Request) -> Plan:
         """Its bucket was evicted as the request came."""
         if self.scheduler.closed:
             raise ClosedError("the session is closed")

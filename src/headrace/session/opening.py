@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from headrace.backends import PROGRAM_SUFFIX, programs_option
+from headrace.backends import PROGRAM_SUFFIX, opener, programs_option
 from headrace.backends.identity import PROGRAMS_DEPEND_ON
 from headrace.device.device import Device
 from headrace.errors import HeadraceError, InputError
@@ -92,7 +92,8 @@ def _open(
                 "The compiled programs of a model given as bytes are not cached, since they hold its weights; "
                 f"to keep them for the next start, set options[{option!r}] to a folder."
             )
-    router = Router(loaded.model, device, setup.options(), keywords["engine"], settings, keywords["example"])
+    backend = opener(keywords["engine"], loaded.model, device, settings, keywords["example"])
+    router = Router(backend, device, setup.options())
     stores = [store for store in (cache, unpacked) if store is not None and is_file]
 
     def resume(router: Router, loaded: Loaded, samples: Sequence[tuple[Shape, ...]] = ()) -> None:

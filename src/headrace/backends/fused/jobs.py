@@ -13,7 +13,7 @@ from typing import Any
 from headrace.backends.child import Child
 from headrace.backends.folder import PrivateFolder
 from headrace.device.staging import cpu_allowance
-from headrace.drivers.memory_file import memory_file
+from headrace.drivers.memory_file import anonymous_file
 from headrace.errors import EngineError
 
 JOB, GRAPH, ANSWER = "job.json", "graph.onnx", "answer.json"
@@ -60,10 +60,8 @@ class Job:
         if self._is_stopped:
             raise EngineError("the session was closed")
         # The graph goes through memory, since it holds the model's small weights.
-        with closing(PrivateFolder()) as folder, open(memory_file(GRAPH), "wb") as file:
-            file.write(graph)
-            file.flush()
-            (folder.path / GRAPH).symlink_to(f"/proc/self/fd/{file.fileno()}")
+        with closing(PrivateFolder()) as folder, anonymous_file(graph) as in_memory:
+            (folder.path / GRAPH).symlink_to(in_memory)
             (folder.path / JOB).write_text(json.dumps(job))
             env = {
                 "TORCHINDUCTOR_CACHE_DIR": str(folder.path / "inductor"),
@@ -71,7 +69,7 @@ class Job:
                 "TORCHINDUCTOR_COMPILE_THREADS": "1" if job["device"] == "cpu" else str(_THREADS),
                 "TORCHINDUCTOR_WORKER_START": "fork",
             }
-            with closing(Child(_WORKER, folder.path, folder.path, [file.fileno()], env)) as child:
+            with closing(Child(_WORKER, folder.path, folder.path, [int(in_memory.name)], env)) as child:
                 if self._exit_code(child.process):
                     raise EngineError(child.last_words())
                 answer = json.loads((folder.path / ANSWER).read_text())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import asdict
 from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
@@ -13,7 +14,7 @@ import onnx_ir as ir
 
 from headrace.backends.fused.jobs import Job
 from headrace.backends.lowered import loading
-from headrace.backends.lowered.styles import fused_style
+from headrace.backends.lowered.style import fused_style
 from headrace.backends.protocol import Instance
 from headrace.device.device import Device
 from headrace.device.stream import Stream
@@ -43,7 +44,7 @@ class Fuser:
     def __init__(self, device: Device, uses_tf32: bool, lowered: Callable[[], "LoweredModel"]) -> None:
         driver, self.lowered = device.driver, lowered
         where = "cpu" if driver.is_host else f"cuda:{driver.index}"
-        self.job = {"device": where, "style": fused_style(driver.is_host), "tf32": uses_tf32}
+        self.job = {"device": where, "style": asdict(fused_style(driver.is_host)), "tf32": uses_tf32}
         self.hardware = np.show_config(mode="dicts")["SIMD Extensions"] if driver.is_host else driver.description
         self.store: Store | None = None
         self.seconds = FIRST_GUESS_SECONDS

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from headrace.backends.fused.instance import FusedForward, FusedInstance
 from headrace.backends.fused.launches import Launches
 from headrace.backends.lowered.any_shape import AnyShape
-from headrace.backends.lowered.graph import Lowered, Style, Weights
+from headrace.backends.lowered.graph import Lowered, Weights
 from headrace.backends.lowered.instance import LoweredInstance, Target
-from headrace.backends.lowered.styles import ANY_SHAPE, CAPTURED, fused_style
+from headrace.backends.lowered.style import ANY_SHAPE, CAPTURED, Style, fused_style
 from headrace.backends.ort.optimised import Optimised
 from headrace.backends.protocol import Call, Instance
 from headrace.backends.torch.graph import give_back_memory
@@ -50,9 +50,9 @@ class LoweredModel:
         failure = self.any_shape.failure
         return failure and f"ONNX Runtime has run a request with no graph, after this: {failure}"
 
-    def _lower(self, model: ir.Model, style: Mapping[str, bool]) -> Lowered:
+    def _lower(self, model: ir.Model, style: Style) -> Lowered:
         with self._target.on(self._stream):
-            return Lowered(model, self.weights, Style(**style))
+            return Lowered(model, self.weights, style)
 
     def shared(self) -> Instance:
         return LoweredInstance(self.any_shape, self._stream, self._target)

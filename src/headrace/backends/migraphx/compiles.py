@@ -2,8 +2,8 @@
 
 import json
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from headrace.backends.migraphx.library import Library
 from headrace.backends.migraphx.model import Model, Shapes
 from headrace.backends.migraphx.settings import Settings
 from headrace.drivers import rocm
-from headrace.drivers.memory_file import memory_file
+from headrace.drivers.memory_file import anonymous_file
 from headrace.drivers.protocol import Driver
 from headrace.errors import ClosedError, EngineError
 from headrace.models.onnx import screen
@@ -91,13 +91,3 @@ class Compiles:
             self.is_stopped = True
             for child in list(self._children):
                 child.process.kill()
-
-
-@contextmanager
-def anonymous_file(content: bytes) -> Iterator[Path]:
-    """A file in memory, for one call. Keeping one open for each program could use up the process's descriptors."""
-    with open(memory_file("migraphx"), "wb") as file:
-        file.write(content)
-        file.flush()
-        del content
-        yield Path(f"/proc/self/fd/{file.fileno()}")

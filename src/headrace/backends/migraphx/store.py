@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from headrace.backends.migraphx.compiles import Compiles, anonymous_file
+from headrace.backends.migraphx.compiles import Compiles
 from headrace.backends.migraphx.hardware import identity, with_current
 from headrace.backends.migraphx.library import Library, Owned
 from headrace.backends.migraphx.model import Model, Shapes
@@ -22,6 +22,7 @@ from headrace.backends.migraphx.program import Program
 from headrace.backends.migraphx.settings import Settings
 from headrace.device.device import Device
 from headrace.device.stream import no_capture
+from headrace.drivers.memory_file import anonymous_file
 from headrace.errors import EngineError
 from headrace.fingerprints import file_digest, key_of_text
 from headrace.shapes.specs import Array

@@ -17,7 +17,6 @@ from headrace.backends.torch.compiler import Compiler
 from headrace.backends.torch.instance import TorchInstance
 from headrace.backends.torch.model import Model
 from headrace.device.device import Device
-from headrace.device.pool import Pools
 from headrace.device.stream import Stream
 from headrace.errors import ClosedError, EngineError, InputError, ModelError
 from headrace.models.torch.double import Double
@@ -34,9 +33,7 @@ log = logging.getLogger("headrace")
 class TorchBackend:
     """A PyTorch module, function or exported program."""
 
-    def __init__(
-        self, model: Any, device: Device, pools: Pools, options: Mapping[str, Any], example: object, *, instances: bool
-    ) -> None:
+    def __init__(self, model: Any, device: Device, options: Mapping[str, Any], example: object) -> None:
         for key, value in options.items():
             if key not in _OPTIONS or not isinstance(value, bool):
                 raise InputError(f"options has {key!r}: {value!r}; PyTorch takes {_OPTIONS}, each True or False")

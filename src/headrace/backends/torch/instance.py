@@ -27,7 +27,7 @@ class TorchInstance:
         self.stream, self._model, self._compiler, self._serves = stream, model, compiler, serves
         self.host_inputs = frozenset[str]()
         self.obstacle: str | None = None
-        self._audition: Rehearsal | None = None
+        self._rehearsal: Rehearsal | None = None
         self._compiled: Forward | None = None
         self._blanks: Storages = {}
 
@@ -46,28 +46,28 @@ class TorchInstance:
     def _prepare(self, inputs: Named, outputs: Sequence[str]) -> list[object]:
         model = self._model
         model.require_capturable()
-        self._audition = audition = model.audition(inputs)
+        self._rehearsal = rehearsal = model.rehearse_capture(inputs)
         model.require_capturable()
         self._blanks = blanks_for(model.cache)
         if self._compiler is not None:
             self._compiled = self._compiler.compile(inputs, self._blanks)
-        results, audition.outputs = audition.outputs, {}
+        results, rehearsal.outputs = rehearsal.outputs, {}
         return model.pick(results, outputs)
 
     def bind(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Callable[[], None]:
-        model, audition = self._model, self._audition
-        if audition is None:
+        model, rehearsal = self._model, self._rehearsal
+        if rehearsal is None:
             raise CaptureError("a PyTorch model must have run on an instance before it is bound")
         forward = self._compiled or model.forward
-        guise = as_if_captured if audition.asks else nullcontext
+        context = as_if_captured if rehearsal.asks else nullcontext
         with running_on(model.where, self.stream):
             sources = {name: view(tensor, model.where) for name, tensor in inputs.items()}
             targets = {name: view(tensor, model.where) for name, tensor in outputs.items()}
 
         def run() -> None:
-            with running_on(model.where, self.stream), guise():
+            with running_on(model.where, self.stream), context():
                 # A build runs it several times over one upload.
-                given = {n: t.clone() for n, t in sources.items()} if audition.writes_inputs else sources
+                given = {n: t.clone() for n, t in sources.items()} if rehearsal.writes_inputs else sources
                 for blank in self._blanks.values():
                     blank.zero_()
                 results = forward(given, self._blanks)

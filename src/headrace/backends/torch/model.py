@@ -88,7 +88,7 @@ class Model:
         self._is_relied_on = False
         """Whether a graph or an experiment has taken the model's state to be fixed."""
         self._harmless: set[object] = set()
-        """The shapes at which an audition has shown that no values make a run change anything."""
+        """The shapes at which a rehearsal has shown that no values make a run change anything."""
         self._watches = [self.double.originals]
         self._versioned = [tensor for tensor in self.double.tensors if not tensor.is_inference()]
         for tensor in self._versioned:
@@ -99,10 +99,10 @@ class Model:
         """Twice, which shows some state that is out of sight, as in native code."""
         with running_on(self.where, self._stream):
             inputs = {name: from_array(array, self.where) for name, array in self.example.items()}
-            first = _arrays((audition := self.audition(inputs)).outputs)
-            self._watches.append(audition.shared)
+            first = _arrays((rehearsal := self.rehearse_capture(inputs)).outputs)
+            self._watches.append(rehearsal.shared)
             self.names = list(first)
-            if self.obstacle is None and not _agree(self.audition(inputs).outputs, first, 1):
+            if self.obstacle is None and not _agree(self.rehearse_capture(inputs).outputs, first, 1):
                 self._rule_out("two runs of the example gave different results")
         return first
 
@@ -122,7 +122,7 @@ class Model:
                     self.notice_changes()
 
     def forward(self, inputs: Named, blanks: Storages) -> Named:
-        """The double, unguarded, for shapes that have passed an audition. Without blanks it writes the real cache."""
+        """The double, unguarded, for shapes that have passed a rehearsal. Without blanks it writes the real cache."""
         with self.double.turn, standing_in(blanks, self.double.twins):
             return self._call(self.double.model, inputs)
 
@@ -151,7 +151,7 @@ class Model:
         self._rely()
         return self._on_host(lambda: self._cpu_double, CPU, feed, outputs)
 
-    def audition(self, inputs: Named) -> Rehearsal:
+    def rehearse_capture(self, inputs: Named) -> Rehearsal:
         """Rehearse as a capture would run. If nothing reads values, the same holds for all values of these shapes."""
         captured = eager = self._rehearse(self.double, self.where, inputs, as_if_captured)
         if captured.read is not None:
@@ -200,12 +200,12 @@ class Model:
             inputs = {name: from_array(feed[name], where) for name in self.example}
             return [to_array(t) for t in self.pick(self._rehearse(double(), where, inputs).outputs, outputs)]
 
-    def _rehearse(self, double: Double, where: Any, inputs: Named, guise: Any = nullcontext) -> Rehearsal:
+    def _rehearse(self, double: Double, where: Any, inputs: Named, context: Any = nullcontext) -> Rehearsal:
         given, blanks = inputs, blanks_for(self.cache)
         inputs = {name: tensor.clone() for name, tensor in inputs.items()}
         operators = Operators(inputs, where, isinstance(double.model, Package), blanks.values())
         frames = Frames(where, self._requests)
-        with _rehearsing, guise() as asked, double.turn:
+        with _rehearsing, context() as asked, double.turn:
             if where != CPU:
                 keep_workspaces(where)
             try:
@@ -220,7 +220,7 @@ class Model:
         if is_cache:
             self.cache = operators.written
             self._versioned = [tensor for tensor in self._versioned if not self._holds_cache(tensor)]
-            return self._rehearse(double, where, given, guise)
+            return self._rehearse(double, where, given, context)
         outputs, read = self._named(result), operators.read or frames.read
         weights = operators.lasting(outputs)
         return Rehearsal(outputs, read, bool(asked), operators.writes_inputs, weights, frames.shared)

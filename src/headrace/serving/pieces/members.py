@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.backends import SUBSTITUTE, engine_for
+from headrace.backends import SUBSTITUTE, engine_for, opener
 from headrace.device.device import Device
 from headrace.device.tensor import Tensor
 from headrace.errors import ClosedError, InputError, ModelError, OutOfMemoryError
@@ -156,8 +156,8 @@ class Members:
         options = self._options
         unnamed = replace(options, named={}, pad={}, lossy=False, auto=options.auto or bool(options.named))
         if piece.kind is Kind.HOST:
-            alone = replace(unnamed, graphs=False, memory_limit=None)
-            return Router(model, Device("cpu"), alone, "onnxruntime", {"intra_op_num_threads": 1}, None)
+            alone, cpu = replace(unnamed, graphs=False, memory_limit=None), Device("cpu")
+            return Router(opener("onnxruntime", model, cpu, {"intra_op_num_threads": 1}), cpu, alone)
         if piece.kind is Kind.EAGER:
             compiles = engine_for(self._recipe.engine, model, self._device, self._recipe.settings) == "migraphx"
             return self._on_device(model, replace(unnamed, graphs=False), SUBSTITUTE if compiles else None)
@@ -167,8 +167,8 @@ class Members:
         return self._on_device(model, unnamed)
 
     def _on_device(self, model: Any, options: Options, engine: str | None = None) -> Router:
-        recipe = self._recipe
-        return Router(model, self._device, options, engine or recipe.engine, recipe.settings, None, self._budget.share)
+        backend = opener(engine or self._recipe.engine, model, self._device, self._recipe.settings)
+        return Router(backend, self._device, options, self._budget.share)
 
     def open_whole(self) -> Router:
         """It takes a second copy of the weights."""

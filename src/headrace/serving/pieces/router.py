@@ -53,8 +53,7 @@ class PiecesRouter(Router):
     def __init__(self, whole: Router, cut: Cut, recipe: Recipe) -> None:
         device, options = whole.device, whole.options
         backend = WholeBackend(whole, cut.whole, recipe, lambda: self._members.open_whole())
-        self._open_backend = lambda *_, **__: backend
-        super().__init__(recipe.model, device, options, recipe.engine, recipe.settings, None, SharedBudget)
+        super().__init__(lambda *_: backend, device, options, SharedBudget)
         self._cut, self._members = cut, Members(device, options, cut.whole, recipe, self.budget)
         on_cpu = cast(Backend, SimpleNamespace(run=backend.run_on_cpu, traits=self.traits))
         self._on_cpu = Plain(on_cpu, self.blame, self.pools, is_direct=False)

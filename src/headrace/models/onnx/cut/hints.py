@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from headrace.models.onnx.capturable import SIZES
-from headrace.models.onnx.cut.flow import is_heavy
+from headrace.models.onnx.cut.dependence import is_heavy
 from headrace.models.onnx.specialise.guards import DECIDING
 
 _GROWING = {"Range", "ConstantOfShape", "Expand", "Tile"}

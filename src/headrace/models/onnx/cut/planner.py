@@ -15,7 +15,7 @@ from onnx_ir.passes.common import InlinePass
 from headrace.models.onnx import screen
 from headrace.models.onnx.cut import noise
 from headrace.models.onnx.cut.assemble import Part, assemble
-from headrace.models.onnx.cut.flow import Flow, Refuses, Source, inside, is_heavy, reads
+from headrace.models.onnx.cut.dependence import Dependence, Refuses, Source, inside, is_heavy, reads
 from headrace.models.onnx.cut.hints import Hints
 from headrace.models.onnx.cut.steps import Block, Branch, Cut, Kind, Loop, Piece, Step
 from headrace.models.onnx.load import graphs, read
@@ -43,7 +43,7 @@ def cut(model: object, on_cpu: Set[str] = frozenset(), refuses: Refuses | None =
     noise.infer_types(whole)
     planner = _Planner(whole, on_cpu, refuses)
     while spread := planner.place(whole.graph):
-        planner = _Planner(whole, on_cpu, refuses, planner.flow.open_selections | spread)
+        planner = _Planner(whole, on_cpu, refuses, planner.dependence.open_selections | spread)
     main = planner.block(whole.graph)
     pieces = list(main.pieces())
     is_whole = main.steps == pieces[:1] and not any(piece.seeds or piece.sizes for piece in pieces)
@@ -79,8 +79,8 @@ class _Planner:
     def __init__(
         self, model: ir.Model, on_cpu: Set[str], refuses: Refuses | None, open_selections: Iterable[ir.Node] = ()
     ) -> None:
-        self._model, self.flow, self._hints = model, Flow(model, on_cpu, refuses), Hints(model)
-        self.flow.open_selections = set(open_selections)
+        self._model, self.dependence, self._hints = model, Dependence(model, on_cpu, refuses), Hints(model)
+        self.dependence.open_selections = set(open_selections)
         self._order = {node: number for number, node in enumerate(model.graph.all_nodes())}
         self._places: dict[ir.Node, int] = {}
         self._problems: dict[ir.Node, str] = {}
@@ -100,11 +100,11 @@ class _Planner:
                     spread |= self.place(inner)
             if place % _ROUND != _EAGER:
                 self._take_sizes(node.outputs)
-        selected = set().union(*self.flow.selections.values())
+        selected = set().union(*self.dependence.selections.values())
         for node in reversed(graph):
             if node not in selected and node not in self._problems and self._sizes.isdisjoint(node.outputs):
                 self._put_off(node, graph)
-        for node, region in self.flow.selections.items():
+        for node, region in self.dependence.selections.items():
             if node.graph is graph and any(self._places[each] != self._places[node] for each in region):
                 spread.add(node)
         return spread
@@ -116,21 +116,22 @@ class _Planner:
             return
         if len(places := {self._places[user] for user in users}) != 1 or self._places[node] in places:
             return
-        place, operands = places.pop(), [value for value in reads(node) if self.flow.source([value]) >= Source.GUARD]
+        place = places.pop()
+        operands = [value for value in reads(node) if self.dependence.source([value]) >= Source.GUARD]
         # Rounding can flip a comparison, and so fail a piece's check. With one operand, no more values pass on.
         is_threshold = place % _ROUND == _EAGER and node in self._hints.thresholds
         if is_threshold or (place % _ROUND == self._places[node] % _ROUND == _CAPTURED and len(operands) <= 1):
             self._places[node] = place
 
     def _is_data(self, node: ir.Node) -> bool:
-        return self.flow.source(node.outputs) is Source.DATA
+        return self.dependence.source(node.outputs) is Source.DATA
 
     def _take_sizes(self, values: Iterable[ir.Value]) -> None:
         """The host reads these, so to the pieces that follow they are as good as shapes."""
         for value in values:
-            if value in self._hints.sizes and self.flow.source([value]) is Source.DATA:
+            if value in self._hints.sizes and self.dependence.source([value]) is Source.DATA:
                 self._sizes.add(value)
-                self.flow.sources[value] = Source.SHAPE
+                self.dependence.sources[value] = Source.SHAPE
 
     def _place(self, node: ir.Node, graph: ir.Graph) -> int:
         earliest = 0
@@ -139,7 +140,7 @@ class _Planner:
                 place = self._places[producer]
                 earliest = max(earliest, _next(place + 1, _CAPTURED) if value in self._sizes else place)
         follows_eager = earliest % _ROUND == _EAGER
-        if (problem := self.flow.visit(node)) is not None:
+        if (problem := self.dependence.visit(node)) is not None:
             self._problems[node] = problem
             return _next(earliest, _CONTROL if self._is_control(node, follows_eager) else _EAGER)
         if follows_eager and not is_heavy(node):
@@ -159,14 +160,14 @@ class _Planner:
         if any(isinstance(value.type, ir.SequenceType | ir.OptionalType) for value in ends):
             return False
         kernels = [each for each in inside(node) if self._is_data(each) and each.op_type != "Identity"]
-        is_plain = not follows_eager and not self.flow.has_problem_inside(node)
+        is_plain = not follows_eager and not self.dependence.has_problem_inside(node)
         return is_heavy(node) or (is_plain and len(kernels) >= _LEAST_KERNELS)
 
     def block(self, graph: ir.Graph) -> Block:
         is_main, by_place = graph is self._model.graph, defaultdict(list)
-        outputs = [value if is_main else _origin(value) for value in graph.outputs]
+        outputs = [value if is_main else _repeated(value) for value in graph.outputs]
         if graph.inputs and not is_main:  # a loop's body
-            outputs[0] = _origin(outputs[0], is_condition=True)
+            outputs[0] = _repeated(outputs[0], is_condition=True)
         names = tuple(map(self._need, outputs))
         for node in graph:
             by_place[self._places[node]].append(node)
@@ -189,7 +190,7 @@ class _Planner:
         return str(value.name)
 
     def _is_worth_capturing(self, nodes: list[ir.Node]) -> bool:
-        work = [node for node in nodes if self.flow.source(node.outputs) >= Source.GUARD]
+        work = [node for node in nodes if self.dependence.source(node.outputs) >= Source.GUARD]
         return len(work) >= _LEAST_KERNELS or any(map(is_heavy, work)) or any(map(_noisy, work))
 
     def _merge_slight_pieces(self, by_place: dict[int, list[ir.Node]]) -> None:
@@ -203,14 +204,14 @@ class _Planner:
         reason, outputs = self._problems[node], _names(node.outputs)
         if node.op_type == "If":
             first, second = (self.block(node.attributes[name].as_graph()) for name in ("then_branch", "else_branch"))
-            return Branch(reason, self._need(_origin(reads(node)[0], is_condition=True)), (first, second), outputs)
+            return Branch(reason, self._need(_repeated(reads(node)[0], is_condition=True)), (first, second), outputs)
         body = self.block(graph := node.attributes["body"].as_graph())
         limit, condition = [*node.inputs, None, None][:2]
         return Loop(
             reason,
-            None if limit is None else self._need(_origin(limit)),
-            None if condition is None else self._need(_origin(condition, is_condition=True)),
-            tuple(self._need(_origin(value)) for value in node.inputs[2:] if value is not None),
+            None if limit is None else self._need(_repeated(limit)),
+            None if condition is None else self._need(_repeated(condition, is_condition=True)),
+            tuple(self._need(_repeated(value)) for value in node.inputs[2:] if value is not None),
             (body,),
             outputs,
             tuple((1,) if value.shape else () for value in graph.inputs[:2]),
@@ -220,7 +221,9 @@ class _Planner:
         kind = {_CAPTURED: Kind.CAPTURED, _HOST: Kind.HOST, _EAGER: Kind.EAGER}[place % _ROUND]
         outputs = [value for node in own for value in node.outputs if value in self._needed]
         part = self._gather(set(own), outputs, kind is Kind.CAPTURED)
-        work = (node for node in part.nodes if self.flow.source(reads(node)) >= Source.GUARD or self._is_data(node))
+        work = (
+            node for node in part.nodes if self.dependence.source(reads(node)) >= Source.GUARD or self._is_data(node)
+        )
         if kind is Kind.CAPTURED and not part.sizes and all(node.op_type in ("Shape", "Size") for node in work):
             kind = Kind.HOST
         self._needed.update(part.inputs + part.sizes)
@@ -269,7 +272,7 @@ class _Planner:
         return part
 
     def _is_repeated(self, node: ir.Node, value: ir.Value, is_captured: bool) -> bool:
-        source = self.flow.source(node.outputs)
+        source = self.dependence.source(node.outputs)
         if source is Source.CONSTANT or node.op_type in _SEQUENCES:  # only tensors pass between pieces
             return True
         return is_captured and (source is Source.SHAPE or (source is Source.GUARD and value in self._hints.deciding))
@@ -292,7 +295,7 @@ def _names(values: Iterable[ir.Value]) -> tuple[str, ...]:
     return tuple(value.name or "" for value in values)
 
 
-def _origin(value: ir.Value, is_condition: bool = False) -> ir.Value:
+def _repeated(value: ir.Value, is_condition: bool = False) -> ir.Value:
     """The value that this one only repeats."""
     while (node := value.producer()) is not None and (source := next(iter(node.inputs), None)) is not None:
         is_test = is_condition and node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.BOOL

@@ -4,6 +4,7 @@ import math
 
 import onnx_ir as ir
 
+from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import expand, mask, view
 from headrace.models.onnx.specialise.moves import align, compact, cut
 from headrace.models.onnx.specialise.rules.indexing import checked
@@ -59,19 +60,20 @@ def _mask_lengths(step: Step, index: int) -> None:
         step[index] = mask(step.g, step[index], None, 1)
 
 
-def _by_head(step: Step, index: int, head: int) -> Tensor:
-    if (x := step.compacted(index)).rank == 4:
+def by_head(g: Graph, x: Tensor, head: int) -> Tensor:
+    """With the axes batch, head, position and feature."""
+    if x.rank == 4:
         return x
     (batch, length, _), heads = x.dims, x.shape[2] // head
-    apart = view(step.g, x, [batch, length, heads, head])
-    return step.g.emit("Transpose", [apart], [batch, heads, length, head], perm=[0, 2, 1, 3])
+    apart = view(g, x, [batch, length, heads, head])
+    return g.emit("Transpose", [apart], [batch, heads, length, head], perm=[0, 2, 1, 3])
 
 
 def _join_cache(step: Step, first: int, causal: str) -> tuple[list[Tensor], dict[str, None]]:
     """Make the cache at input `first` part of the keys and values. Returns those, and the attributes to drop."""
     g, queries, past = step.g, step[0].dims[-2], step[first].dims[2]
     for index, at in ((1, first), (2, first + 1)):
-        step[index] = concatenate(g, [step[at], _by_head(step, index, step[at].shape[3])], 2)
+        step[index] = concatenate(g, [step[at], by_head(g, step.compacted(index), step[at].shape[3])], 2)
     del step.inputs[first:]
     if not step.attribute(causal) or past == 0:
         return [step[1], step[2]], {}

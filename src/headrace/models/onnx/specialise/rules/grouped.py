@@ -12,6 +12,7 @@ import onnx_ir as ir
 from headrace.models.onnx.specialise.graph import Graph
 from headrace.models.onnx.specialise.masks import choose, expand, positions, view
 from headrace.models.onnx.specialise.moves import align, clamp, compact, cut
+from headrace.models.onnx.specialise.rules.attention import by_head
 from headrace.models.onnx.specialise.sizes import Size, at_bucket, at_most, equal, maximum
 from headrace.models.onnx.specialise.step import Rule, Step
 from headrace.models.onnx.specialise.tensors import FLOAT, INT64, NoRule, Op, Tensor
@@ -59,7 +60,7 @@ def _written_out(step: Step, total: Size, heads: int, shared: int, head: int) ->
         g.require(at_most(total, rows := step[7].shape[0]))
         index = clamp(g, view(g, step[9] if step.has(9) else places, [b, s]), 0, rows - 1)
         q, k = (_rotated(step, x, index, head) for x in (q, k))
-    k, v = (_stored(g, step[at], _by_head(g, x, head), starts, length, n) for at, x in ((3, k), (4, v)))
+    k, v = (_stored(g, step[at], by_head(g, x, head), starts, length, n) for at, x in ((3, k), (4, v)))
 
     reach = g.math("Where", g.math("Less", places, ends), g.math("Add", places, 1), ends)
     distance = g.math("Sub", reach, positions(g, n))
@@ -68,7 +69,7 @@ def _written_out(step: Step, total: Size, heads: int, shared: int, head: int) ->
         is_seen = g.math("And", is_seen, g.math("Less", distance, window + 1))
     # The heads that share keys become further queries. Half precision would overflow in the scores.
     group = heads // shared
-    q = g.math("Mul", g.cast(_by_head(g, q, head), FLOAT), step.attribute("scale") or head**-0.5)
+    q = g.math("Mul", g.cast(by_head(g, q, head), FLOAT), step.attribute("scale") or head**-0.5)
     by_feature = g.emit("Transpose", [g.cast(k, FLOAT)], [b, shared, head, n], perm=[0, 1, 3, 2])
     scores = g.emit("MatMul", [view(g, q, [b, shared, group * s, head]), by_feature], [b, shared, group * s, n])
     if cap := step.attribute("softcap"):
@@ -100,12 +101,6 @@ def _parts(step: Step, rows: Sequence[int], widths: Sequence[int]) -> list[Tenso
         return [view(g, step[index], [*rows, width]) for index, width in enumerate(widths)]
     packed = view(g, step[0], [*rows, sum(widths)])
     return [cut(g, packed, 2, sum(widths[:index]), width) for index, width in enumerate(widths)]
-
-
-def _by_head(g: Graph, x: Tensor, head: int) -> Tensor:
-    b, s, width = x.shape
-    apart = view(g, x, [b, s, width // head, head])
-    return g.emit("Transpose", [apart], [b, width // head, s, head], perm=[0, 2, 1, 3])
 
 
 def _rotated(step: Step, x: Tensor, index: Tensor, head: int) -> Tensor:

@@ -44,8 +44,8 @@ def is_heavy(node: ir.Node) -> bool:
     return any(word in each.op_type for each in (node, *inside(node)) for word in _HEAVY)
 
 
-class Flow:
-    """Follows the nodes of a model, which it must be shown in their order."""
+class Dependence:
+    """What each value of a model depends on. It must be shown the nodes in their order."""
 
     def __init__(self, model: ir.Model, on_cpu: Set[str], refuses: Refuses | None = None) -> None:
         """`on_cpu` names the values that the engine cannot make on the device."""
@@ -121,5 +121,5 @@ class Flow:
 
 def needs_cut(model: ir.Model, on_cpu: Set[str] = frozenset()) -> bool:
     """Whether it has a node that no bucket's rewriting would make fit for a capture."""
-    flow = Flow(model, on_cpu)
-    return any(flow.visit(node) or screen.draws_numbers(node) for node in model.graph)
+    dependence = Dependence(model, on_cpu)
+    return any(dependence.visit(node) or screen.draws_numbers(node) for node in model.graph)
