@@ -89,6 +89,17 @@ def test_a_bucket_is_fused_once_it_has_been_busy_for_a_compile_and_only_if_that_
         assert serve(session, 2, rows=5) == TORCH
 
 
+@pytest.mark.parametrize("ending", ["good = Greater(h, zero)  y = NonZero(good)", "y = RandomNormalLike(h)"])
+def test_a_request_in_pieces_counts_as_fused_once(device, times, ending):
+    kind = "int64" if "NonZero" in ending else "float"
+    graph = f"(float[n, 4] x) => ({kind}[a, b] y, float[n, 4] h) {{ h = MatMul(x, w)  {ending} }}"
+    source = model(graph, w=floats(4, 4), zero=np.float32(0))
+    with hr.Session(source, device, graphs=True, cold="device", options={"compile": True}) as session:
+        session.warmup(feed := x(2, 4))
+        assert "Piece 1" in session.explain() and not session.stats()["fused_replays"]
+        assert counted(session, lambda: session.run(feed))["fused_replays"] == 1
+
+
 def test_fused_kernels_that_lost_at_a_busy_moment_are_timed_again(device, times):
     times[FUSED] = 9.0
     with auto(device) as session:

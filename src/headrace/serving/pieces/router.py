@@ -203,7 +203,10 @@ class PiecesRouter(Router):
         self.padded += run.is_padded and observer is None
         if Route.COLD in run.routes:
             return results, Route.COLD
-        return results, Route.REPLAY if run.routes == {Route.REPLAY} else Route.EAGER
+        if run.routes != {Route.REPLAY}:
+            return results, Route.EAGER
+        self.fused += run.is_fused and observer is None
+        return results, Route.REPLAY
 
     def _own_stream(self) -> Stream:
         """One caller stays on one stream, where its lanes and memory are already in order."""
@@ -250,7 +253,7 @@ class PiecesRouter(Router):
         own = of_one(self)
         pieces = [of_one(router) for router in self._members.routers()]
         for each in pieces[:1] if self._only is not None else ():
-            own |= {key: own[key] + each[key] for key in ("padded", *COUNTS.values())}
+            own |= {key: own[key] + each[key] for key in ("padded", "fused_replays", *COUNTS.values())}
         return account.with_pieces(own, pieces)
 
     def explain(self, of_one: Callable[[Router], str]) -> str:

@@ -60,7 +60,7 @@ class Run:
         self._unawaited: list[Event] = []
         """On the CPU only a piece's own event carries its failure. On a GPU every later call fails too."""
         self.routes: set[Route | None] = set()
-        self.is_padded = False
+        self.is_padded = self.is_fused = False
         self.takes_arrays: dict[Piece, bool] = {}
         """For each eager piece, whether its inputs suited the host."""
 
@@ -171,6 +171,7 @@ class Run:
                 self._observer(router, request.values)
             self.routes.add(pending.route)
             self.is_padded |= plan.is_padded and plan.compiled is not None
+            self.is_fused |= plan.is_fused
         if isinstance(pending, OnDevice):
             self._collect(pending, request.want)
         else:
