@@ -1,4 +1,4 @@
-"""The README's chart: `python -m benchmarks.chart FIGURES.json PICTURE.png`, from the fused or latency suite."""
+"""The README's chart: `python -m benchmarks.chart FIGURES.json PICTURE.png`, from the rows of real traffic."""
 
 import json
 import sys
@@ -6,30 +6,32 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.suites.latency import CASES, PEERS
-
-COLOURS = {"Headrace": "tab:blue", "floor": "dimgrey"}
-COLUMNS = 4
+BARS = {("fused",): ("with PyTorch installed", "tab:blue"), ("traffic", "state"): ("without", "lightsteelblue")}
 
 
-def draw(figures: Path, picture: Path) -> None:
-    run = json.loads(figures.read_text())
-    # A fused row takes the place of the same row on ONNX Runtime's kernels, which comes before it.
-    latest = {row["name"]: row for row in run["rows"] if row["suite"] in ("latency", "fused")}
-    rows = [latest[name] for name in CASES if name in latest]
-    chart = Figure(figsize=(11, 1.9 * -(-len(rows) // COLUMNS) + 0.4), layout="constrained")
-    chart.suptitle(f"Microseconds per request, NumPy in and out, on {run['machine']['description']} (lower is better)")
-    for number, row in enumerate(rows):
-        medians = {figure["name"]: figure["value"] for figure in row["figures"]}
-        names = [name for name in (*PEERS, *COLOURS) if name in medians]
-        axes = chart.add_subplot(-(-len(rows) // COLUMNS), COLUMNS, number + 1, title=row["name"], xticks=[])
-        bars = axes.barh(names, [medians[name] for name in names], color=[COLOURS.get(n, "silver") for n in names])
-        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-        axes.invert_yaxis()
-        axes.margins(x=0.4)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    chart.savefig(picture, dpi=100)
+def draw(run: dict) -> Figure:
+    """Every row that was measured, with the least gain at the bottom."""
+    gains: dict[str, dict[str, float]] = {}
+    for row in run["rows"]:
+        for figure in row["figures"]:
+            if figure["name"] == "over the best peer" and any(row["suite"] in suites for suites in BARS):
+                gains.setdefault(row["name"], {})[row["suite"]] = figure["value"]
+    names = sorted(gains, key=lambda name: max(gains[name].values()))
+    chart = Figure(figsize=(9, 0.45 * len(names) + 1), layout="constrained")
+    axes = chart.add_subplot(xscale="log", yticks=range(len(names)), yticklabels=names)
+    for offset, (suites, (label, colour)) in zip((0.2, -0.2), BARS.items(), strict=True):
+        bars = {y + offset: gains[name][s] for y, name in enumerate(names) for s in suites if s in gains[name]}
+        drawn = axes.barh(list(bars), [gain - 1 for gain in bars.values()], 0.38, 1, color=colour, label=label)
+        axes.bar_label(drawn, [f"{gain:.1f}x" for gain in bars.values()], padding=3)
+    axes.set_xticks([], minor=True)
+    axes.set_xticks([1], ["the best peer"])
+    axes.margins(x=0.1, y=0.01)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
+    chart.suptitle(f"Real traffic on {run['machine']['description']}: times quicker than the best peer (log scale)")
+    return chart
 
 
 if __name__ == "__main__":
-    draw(*map(Path, sys.argv[1:]))
+    figures, picture = map(Path, sys.argv[1:])
+    draw(json.loads(figures.read_text())).savefig(picture, dpi=100)

@@ -150,6 +150,20 @@ def test_a_cold_request_is_counted(tmp_path):
     assert calls >= files == len(row["details"]["calls"]) > 0
 
 
+def test_the_chart_shows_every_row_of_real_traffic_and_a_loss_too():
+    def row(suite, name, gain):
+        return {"suite": suite, "name": name, "figures": [{"name": "over the best peer", "value": gain}]}
+
+    pytest.importorskip("matplotlib")
+    from benchmarks.chart import draw
+
+    rows = [row("traffic", "ocr", 8), row("fused", "ocr", 12), row("state", "decoder", 0.9), row("dropin", "other", 2)]
+    (axes,) = draw({"machine": {"description": "a GPU"}, "rows": rows}).axes
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["decoder", "ocr"]
+    assert [text.get_text() for text in axes.texts] == ["12.0x", "0.9x", "8.0x"]
+    assert [bar.get_x() + bar.get_width() for bar in axes.patches] == [12, 0.9, 8]
+
+
 def test_verdicts():
     result = Result("suite", "row")
     for bound in ({"least": 2}, {"least": 4}, {"most": 2}, {"most": 4}, {}):

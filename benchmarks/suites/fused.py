@@ -77,7 +77,7 @@ def _latency(load: Any, size: tuple[int, ...], of_floor: float, machine: Machine
             def session(self) -> hr.Session:
                 return hr.Session(model, machine.device, cache_dir=cache)
 
-        latency.measure(ByDefault, load, size, 1, of_floor, machine, result)
+        latency.measure(ByDefault, load, size, of_floor, machine, result, over_peer=1)
 
 
 def _needing_pytorch(measure: Callable[[Machine, Result], None], machine: Machine, result: Result) -> None:
@@ -102,7 +102,7 @@ OF_FLOOR = {"encoder, 1 x 32": 0.8, "encoder, 16 x 32": 0.85, "resnet, B 1": 0.6
 """The floor is ONNX Runtime's. The other rows keep the targets that they have on its kernels."""
 _MEASURES = {name: partial(_traffic, row) for name, row in TRAFFIC.items()} | {
     name: partial(_latency, load, size, OF_FLOOR.get(name, of_floor))
-    for name, (load, size, _, of_floor) in latency.CASES.items()
+    for name, (load, size, of_floor) in latency.CASES.items()
 }
 _MEASURES["distilgpt2, with state="] = _with_state
 ROWS = [Row(name, partial(_needing_pytorch, measure), needs_gpu=True) for name, measure in _MEASURES.items()]

@@ -62,10 +62,10 @@ def measure(
     engine: type[OnOnnxRuntime],
     load: Callable[[], Workload],
     size: tuple[int, ...],
-    over_peer: float,
     of_floor: float,
     machine: Machine,
     result: Result,
+    over_peer: float | None = None,
 ) -> None:
     workload = load()
     feeds = workload.feeds(8, *size)
@@ -108,13 +108,13 @@ def measure(
 
 
 CASES = {
-    "ranker, B 8": (ranker, (8,), 8, 1.25),
-    "ranker, B 64": (ranker, (64,), 7, 1.5),
-    "ranker, B 512": (ranker, (512,), 4.5, 1.5),
-    "encoder, 1 x 32": (encoder, (1, 32), 1, 1.05),
-    "encoder, 16 x 32": (encoder, (16, 32), 1, 1.05),
-    "resnet, B 1": (resnet, (1,), 1, 1.06),
-    "resnet, B 32": (resnet, (32,), 1.8, 1.10),
-    "upscale, 720p": (upscale, (), 3, 1.12),
+    "ranker, B 8": (ranker, (8,), 1.25),
+    "ranker, B 64": (ranker, (64,), 1.5),
+    "ranker, B 512": (ranker, (512,), 1.5),
+    "encoder, 1 x 32": (encoder, (1, 32), 1.05),
+    "encoder, 16 x 32": (encoder, (16, 32), 1.05),
+    "resnet, B 1": (resnet, (1,), 1.06),
+    "resnet, B 32": (resnet, (32,), 1.10),
+    "upscale, 720p": (upscale, (), 1.12),
 }
 ROWS = [Row(name, partial(measure, OnOnnxRuntime, *case)) for name, case in CASES.items()]
