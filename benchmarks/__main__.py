@@ -53,6 +53,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     machine = replace(detect(args.device), traffic_seconds=args.seconds, fused_cache=args.cache)
     report = Report(machine, args.json)
+    gc.freeze()  # a collection that walks PyTorch's modules would land on whichever contender was running
     for suite, row in rows:
         if not args.only or any(part in row.name for part in args.only):
             report.add(measure(suite, row, machine))

@@ -24,7 +24,7 @@ import numpy as np, onnxruntime as ort
 session = ort.InferenceSession("gemm.onnx", providers=["CPUExecutionProvider"])
 for _ in range(3):
     (y,) = session.run(None, {"x": np.ones((2, 4), np.float32)})
-print("client", y.shape, session.get_providers()[0])
+print("client", y.shape, *session.get_providers())
 """
 
 
@@ -78,7 +78,7 @@ def test_json_has_stdout_to_itself_and_the_device_overrides_the_client(device_na
     (summary,) = json.loads(out)["models"]
     assert "gemm.onnx" in summary["model"]
     assert summary["stats"]["requests"] == 3
-    assert f"client (2, 3) {'CPU' if device_name == 'cpu' else 'CUDA'}ExecutionProvider" in err
+    assert f"client (2, 3) CPUExecutionProvider{' CUDAExecutionProvider' * (device_name != 'cpu')}\n" in err
 
 
 def test_a_summary_follows_even_a_failure():

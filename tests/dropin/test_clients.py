@@ -4,6 +4,7 @@ import numpy as np
 
 import headrace as hr
 from benchmarks import clients
+from benchmarks.agreement import compare_speech
 from benchmarks.suites.dropin import draw_page, open_reader
 from benchmarks.workloads import minilm
 from tests.dropin.compare import counts, replayed_share, until_replayed
@@ -75,7 +76,9 @@ def test_silero_vad_hears_the_same(target):
     assert speech and heard == speech
     assert ("CUDAExecutionProvider" in model.session.get_providers()) == on_gpu
     assert (counts("requests"), counts("passed_on"), counts("plain_runs")) == ([2 * expected.size], [0], [0])
-    assert counts("replays")[0] > 0 and counts("replays")[0] + counts("cold_runs")[0] == 2 * expected.size
+    assert counts("replays")[0] + counts("cold_runs")[0] == 2 * expected.size
+    for chances in until_replayed(lambda: model.audio_forward(audio, 16000).numpy()):
+        np.testing.assert_allclose(chances, expected, atol=2e-2 if on_gpu else 1e-6, strict=True)
     assert replayed_share(lambda: model.audio_forward(audio, 16000)) > 0.9
 
 
@@ -85,6 +88,6 @@ def test_piper_speaks_the_same(target):
     hr.install(**target)
     speak = clients.piper(clients.piper_voice())
     for audio in until_replayed(lambda: speak((text, True))):
-        np.testing.assert_allclose(audio, expected, atol=0.1 if on_gpu else 1e-2, strict=True)
+        compare_speech("Headrace", [audio], [expected], 0.1 if on_gpu else 5e-3)
     assert replayed_share(lambda: speak((text, True))) > 0.9
     assert len({speak((text, False)).tobytes() for _ in range(2)}) == 2 and counts("passed_on") == [0]

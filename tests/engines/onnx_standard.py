@@ -138,6 +138,7 @@ def main():
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases whose names match")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case after this long")
     given = parser.parse_args()
+    os.environ["HEADRACE_CACHE_DIR"] = "off"
     outcomes = run(
         given.device,
         given.jobs,

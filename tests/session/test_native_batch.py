@@ -102,8 +102,8 @@ def test_a_build_times_its_graph_inside_one_batch(bare, monkeypatch):
 
     monkeypatch.setattr(staging, "submit", spy)
     with warm(bare) as session:
-        timed = [native_batch._RECORD, native_batch._LAUNCH, native_batch._RECORD]
-        assert [kinds[1:4] for kinds in batches].count(timed) == 3
+        timed = [native_batch._RECORD, *[native_batch._LAUNCH, native_batch._RECORD] * 3]
+        assert [kinds[1:8] for kinds in batches].count(timed) == 1
         check(session, floats(8, 1024))
         assert session.stats()["replays"] == 1
 

@@ -15,6 +15,7 @@ from headrace.session import history
 from headrace.stored import digests, identity
 from tests.engines.migraphx.cases import DENSE
 from tests.models import GEMM, assert_same, counted, floats, model, open_session, plain, repeat, x
+from tests.state.sequences import ByHand, decoder
 from tests.stored.cases import LOOKUP, MASKED, entries, external, masked, plan_for, rows
 
 LENGTHS = {"buckets": {"t": [8, 16]}}
@@ -131,6 +132,22 @@ def test_hashing_is_off_the_callers_path_and_the_engines_own_call_touches_nothin
 def test_integer_inputs_are_built_ahead(start):
     start(LOOKUP, feed := {"ids": np.array([[8, 2, 5]])})
     assert first_route(start(LOOKUP), LOOKUP, feed) == "replay"
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_prompt_is_built_ahead_though_its_cache_is_empty(start, family):
+    def feed(new, past):
+        ids = {"input_ids": np.arange(new)[None], "position_ids": np.arange(past, past + new)[None]}
+        cache = {name: floats(*each.shape[:2], past, each.shape[3]) for name, each in ByHand(source).state.items()}
+        return ids | cache | {"attention_mask": np.ones((1, past + new), np.int64)}
+
+    source = decoder(family)
+    first = start(source, feed(1, 5), feed(1, 6), feed(15, 0))
+    for length in (13, 14, 15):  # so that the prompts' bucket is the busiest
+        first.run(feed(length, 0))
+    first.close()
+    session = start(source)
+    assert [first_route(session, source, each) for each in (feed(14, 0), feed(1, 14))] == ["replay"] * 2
 
 
 BLIND = model("(float[n, 4] x) => (float[n, 4] y) { less = Sub(x, k)  y = Relu(less) }", k=np.float32(50))

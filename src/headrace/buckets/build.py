@@ -1,7 +1,7 @@
 """Making a bucket's programs: the model is rewritten, and each instance of it is checked, warmed and captured."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -83,8 +83,10 @@ class Build:
             yield from builder.until(prepared := compiler.prepare(rewritten, feed))
             self.compile_seconds = perf_counter() - started
             prepared.result()
-        samples = [*(self._shorter(rewritten) if verifies and rewritten else ()), self.sample]
-        references = [self._reference(sample, rewritten is not None) if verifies else None for sample in samples]
+        checks = [
+            *(self._shorter(rewritten) if verifies and rewritten else ()),
+            (self.sample, self._reference(self.sample, rewritten is not None) if verifies else None),
+        ]
         yield None
         with self._blaming(rewritten if verifies else None), self._measuring():
             stream = lane.build_stream if lane else self._device.stream()
@@ -97,7 +99,7 @@ class Build:
             if lane is not None and obstacle is not None:
                 raise CaptureError(obstacle)
             yield None
-            for sample, reference in zip(samples, references, strict=True):
+            for sample, reference in checks:
                 with self._blaming(rewritten if verifies else None), self._measuring():
                     self._run_eagerly(eager, compiled, sample)
                 if reference is not None and (name := reference.disagreement(self.expected)) is not None:
@@ -141,7 +143,7 @@ class Build:
         feed = dict(zip(self._names, sample, strict=True))
         return Reference(self._backend, feed, prefers_cpu=is_rewritten and self._backend.traits.replans)
 
-    def _shorter(self, rewritten: Rewritten) -> list[list[Array]]:
+    def _shorter(self, rewritten: Rewritten) -> list[tuple[list[Array], Reference]]:
         """A sample that fills a masked axis does not try its masks, so one that is cut short is checked too."""
         full = [
             (i, axis) for i, axis in self._key.masked if 1 < self.sample[i].shape[axis] == self._key.shapes[i][axis]
@@ -152,11 +154,8 @@ class Build:
                 shapes[index][axis] = int(share * shapes[index][axis])
             cut = [np.require(a[corner(tuple(shape))], None, "C") for a, shape in zip(self.sample, shapes, strict=True)]
             if rewritten.fit(self._shapes(cut)) is not None:
-                try:
-                    self._reference(cut, True)
-                except EngineError:  # its values may refer to what was cut off
-                    continue
-                return [cut]
+                with suppress(EngineError):  # its values may refer to what was cut off
+                    return [(cut, self._reference(cut, True))]
         return []
 
     def _placement(self, compiled: Compiled, sample: list[Array]) -> Placement:

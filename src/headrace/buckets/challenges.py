@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from headrace.backends.protocol import Kernels, Traits
 from headrace.buckets.bucket import Bucket, Compiled
 from headrace.buckets.build import Build
-from headrace.buckets.builder import Steps
+from headrace.buckets.builder import Steps, builder
 from headrace.buckets.contest import Contest
 from headrace.buckets.eviction import Eviction
 from headrace.buckets.table import Table
@@ -46,13 +46,17 @@ class Challenges:
         self.only_urgent = table.declared.options.graphs == "warmup"
 
     def first_program(self, bucket: Bucket, compiled: Compiled, make: Callable[[], Making]) -> Making:
-        """On the best kernels that are ready and that can run the bucket."""
+        """On the best kernels that can run the bucket."""
         failures: list[tuple[Kernels, HeadraceError]] = []
         if self.contest is None:
             return (yield from make())
         for kernels in self.contest.candidates(compiled):
             compiled.kernels = kernels
             try:
+                if kernels is compiled.fused:
+                    if not (imported := kernels.prepare()).done():
+                        yield from builder.until(imported)
+                    imported.result()
                 program = yield from make()
             except CaptureInterruptedError:
                 raise

@@ -110,6 +110,24 @@ def test_fused_kernels_that_lost_at_a_busy_moment_are_timed_again(device, times)
         assert serve(session, 200) == FUSED
 
 
+@pytest.mark.parametrize(("replans", "fails"), [(True, False), (True, True), (False, False)])
+def test_a_slow_build_waits_for_the_import_that_its_cached_kernels_need(device, times, monkeypatch, replans, fails):
+    imported = Future()
+    monkeypatch.setattr(Fused, "has_won", True)
+    monkeypatch.setattr(Fused, "prepare", lambda fused: imported)
+    with auto(device) as session:
+        scheduler = session.router.scheduler
+        scheduler.challenges.contest._replans = replans
+        for _ in range(3):
+            assert_same(session.run(feed := x(2, 4)), ENGINE(feed), 1e-2)
+        builder.wait_until(lambda: builder._parked or not scheduler.pending)
+        assert scheduler.builds == (not replans)
+        if replans:
+            imported.set_exception(hr.EngineError("no PyTorch")) if fails else imported.set_result(None)
+        assert (serve(session, 1) == FUSED) == (replans and not fails)
+        assert ("no PyTorch" in session.explain()) == fails
+
+
 def test_a_swap_keeps_the_lanes_and_every_answer_under_load(device, times):
     failures = []
 
