@@ -71,7 +71,8 @@ def test_a_repeated_shape_comes_to_replay_and_one_seen_once_is_not_built(device)
         session.run({"x": floats(1, 4)})
     session.warmup()
     assert counted(session, lambda: [session.run({"x": floats(1, 4)}) for _ in range(100)])["replays"] == 100
-    assert "replay" in session.explain() and "has not repeated" in session.explain()
+    text = session.explain()
+    assert "replay" in text and text.count("has not repeated") == 4 and text.endswith("and 6 rarer shapes.")
 
 
 @pytest.mark.parametrize("on_device", [False, True])

@@ -12,6 +12,8 @@ from headrace.serving.router import Router
 from headrace.shapes.specs import format_bytes, format_names
 
 _MOST_LINES = 80
+_MOST_SEEN_ONCE = 4
+"""A decoder leaves dozens of such shapes behind before its first bucket is built."""
 
 
 def explain(router: Router) -> str:
@@ -26,14 +28,17 @@ def explain(router: Router) -> str:
         b for b in list(router.table.buckets.values()) if b.programs or b.demand.requests or b.reason or b.refusal
     ]
     buckets.sort(key=lambda bucket: (not bucket.programs, -bucket.demand.requests))
-    for bucket in buckets[:_MOST_LINES]:
+    once = [b for b in buckets if b.demand.requests == 1 and not (b.programs or b.reason or b.refusal)]
+    hidden = set(once[_MOST_SEEN_ONCE:])
+    shown = [bucket for bucket in buckets if bucket not in hidden][:_MOST_LINES]
+    for bucket in shown:
         requests = _count(bucket.demand.requests, "request")
         lines.append(f"  {router.table.describe(bucket.key)}: {requests}; {_route(router, bucket)}.")
         lines += [f"    {text[:1].upper()}{text[1:]}." for text in list(bucket.verdicts.values()) if text]
         if bucket.timings.kept:
             lines.append(f"    {_time(split(bucket.timings.kept))}.")
-    if len(buckets) > _MOST_LINES:
-        lines.append(f"  and {len(buckets) - _MOST_LINES:,} rarer shapes.")
+    if len(buckets) > len(shown):
+        lines.append(f"  and {_count(len(buckets) - len(shown), 'rarer shape')}.")
     return "\n".join(lines)
 
 
