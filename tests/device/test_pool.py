@@ -1,3 +1,5 @@
+from collections import deque
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -25,6 +27,18 @@ def pool(request, late):
 def test_a_size_class_holds_its_size_with_bounded_waste(size):
     assert size <= size_class(size) <= max(BLOCK, size * (1.25 if size > 1 << 20 else 2))
     assert size_class(size_class(size)) == size_class(size)
+
+
+def test_results_of_many_sizes_stop_pinning_new_memory(cpu):
+    """Each size class would keep blocks of its own, which together pass the limit, and are freed and pinned again."""
+    pools, kept = Pools(cpu, 0, 64 << 20), deque(maxlen=5)
+    for turn, size in enumerate(np.random.default_rng(0).integers(2 << 20, 7 << 20, 2000).tolist()):
+        lease = pools.pinned.take(size)
+        assert size <= lease.block.size and all(lease.address != other.address for other in kept)
+        kept.extend([lease] * (turn % 17 == 0))
+    assert pools.traffic.allocations < 20
+    kept.clear()
+    assert pools.pinned.take(4096).block.size == 4096
 
 
 def test_a_block_is_not_reused_while_a_view_of_it_lives(late):

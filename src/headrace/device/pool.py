@@ -17,6 +17,8 @@ from headrace.errors import EngineError, OutOfMemoryError
 from headrace.shapes.specs import Array
 
 BYTE = np.dtype(np.uint8)
+_LARGE, _MOST_ROOM = 1 << 20, 4
+"""Pinning a large block takes far longer than a request, so an idle one of up to this many times the size serves."""
 
 
 @dataclass(slots=True)
@@ -93,17 +95,24 @@ class Pool:
         return lease
 
     def _find(self, size: int, stream: Stream | None) -> Lease:
-        idle = self._idle[size]
-        for _ in range(len(idle)):
-            if (lease := self._oldest(idle)) is not None and is_unused(lease.uses, self.device, stream):
+        if (lease := self._unused(idle := self._idle[size], stream)) is not None:
+            return lease
+        for larger in sorted(self._idle.copy()) if self.pinned and size > _LARGE else ():
+            if size < larger <= _MOST_ROOM * size and (lease := self._unused(self._idle[larger], stream)) is not None:
                 return lease
-            del lease
         if self.held + size > self.limit:
             self.trim()
             if self.held + size > self.limit and (lease := self._oldest(idle)) is not None:
                 self._wait_for(lease.uses)
                 return lease
         return Lease(self, self._allocate(size), idle)
+
+    def _unused(self, idle: deque[Block], stream: Stream | None) -> Lease | None:
+        for _ in range(len(idle)):
+            if (lease := self._oldest(idle)) is not None and is_unused(lease.uses, self.device, stream):
+                return lease
+            del lease
+        return None
 
     def in_use(self) -> int:
         return self.held - sum(size * len(idle) for size, idle in list(self._idle.items()))
