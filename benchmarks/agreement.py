@@ -14,6 +14,9 @@ Runner = Callable[[Feed], Outputs]
 FLOAT32 = 1e-4
 TF32 = 1e-2
 SPEECH_FRAME = 256  # samples
+SPEECH_NOISE = 0.25
+"""As a share of the root mean square. With its products rounded to TF32, ONNX Runtime's own Piper is off by up to 0.15
+of that, and in single samples by half of the peak."""
 
 
 class WrongResultError(Exception):
@@ -48,7 +51,10 @@ def compare_speech(who: str, outputs: Outputs, expected: Outputs, tolerance: flo
     (got,), (want,) = arrays(outputs), arrays(expected)
     if tolerance >= TF32 and 0 < abs(got.size - want.size) <= 3 * SPEECH_FRAME and np.isfinite(got).all():
         return False
-    compare(who, outputs, expected, tolerance)
+    if tolerance < TF32 or got.shape != want.shape:
+        compare(who, outputs, expected, tolerance)
+    elif not (share := np.linalg.norm(got - want) / np.linalg.norm(want)) <= SPEECH_NOISE:
+        raise WrongResultError(f"{who} is off by {share:.2g} of the sound, where rounding explains {SPEECH_NOISE}")
     return True
 
 

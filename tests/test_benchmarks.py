@@ -137,7 +137,11 @@ def test_boxes_and_speech_may_differ_only_as_rounding_explains():
             compare_detections("peer", [wrong], [boxes], TF32)
     assert compare_speech("peer", [speech], [speech], TF32)
     assert not compare_speech("peer", [speech[256:]], [speech], TF32)
-    for wrong in (speech[1280:], -speech):
+    click = speech + 0.5 * (np.arange(speech.size) == 7)
+    assert compare_speech("peer", [click], [speech], TF32)
+    with pytest.raises(WrongResultError):
+        compare_speech("peer", [click], [speech], FLOAT32)
+    for wrong in (speech[1280:], -speech, 0.7 * speech, speech * np.nan):
         with pytest.raises(WrongResultError):
             compare_speech("peer", [wrong], [speech], TF32)
 
