@@ -5,6 +5,7 @@ import time
 import pytest
 
 import headrace as hr
+from headrace.buckets import builder as building
 from headrace.buckets import scheduler, studies
 from headrace.buckets.build import Build
 from headrace.buckets.builder import builder
@@ -16,6 +17,17 @@ def wait_for(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.001)
+
+
+@pytest.mark.parametrize(("step", "offer"), [(0.001, 0.03), (0.4, 0.4), (9, 1)])
+def test_a_capture_waits_longer_for_a_caller_where_steps_are_slow(monkeypatch, step, offer):
+    own, offers = building.Builder(), []
+    monkeypatch.setattr(own._changed, "wait_for", lambda _, seconds: offers.append(seconds))
+    with monkeypatch.context() as patch:
+        patch.setattr(building, "perf_counter", iter([0, step]).__next__)
+        own._step(building.Job("first", iter([building.CAPTURE])), captures=False)
+    own._jobs.append(other := building.Job("second", iter([])))
+    assert own._next() == (other, False) and offers == [offer]
 
 
 def test_a_bucket_that_is_evicted_while_it_gains_a_lane_leaves_no_program_behind(cpu):

@@ -55,6 +55,11 @@ class Compiled:
         return self.kernels is self.fused is not None
 
     @property
+    def is_proven(self) -> bool:
+        """Whether this very code has passed its check in an earlier build."""
+        return self.fused is not None and self.is_fused and self.fused.has_won
+
+    @property
     def seconds(self) -> float:
         """What a request takes that grows with the bucket's size."""
         return self.device_seconds + (self.packing.size if self.packing else 0) / _COPY_BYTES_PER_SECOND

@@ -102,7 +102,8 @@ class Build:
             for sample, reference in checks:
                 with self._blaming(rewritten if verifies else None), self._measuring():
                     self._run_eagerly(eager, compiled, sample)
-                if reference is not None and (name := reference.disagreement(self.expected)) is not None:
+                name = reference and reference.disagreement(self.expected, is_proven=compiled.is_proven)
+                if name is not None:
                     kind, what = (RewriteError, "its rewriting") if rewritten else (CaptureError, "a second instance")
                     raise kind(f"{what} gave another result for {name!r} than the engine")
             program: Program = eager

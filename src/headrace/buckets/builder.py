@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from headrace.device.stream import no_capture
@@ -17,8 +18,11 @@ CAPTURE = True
 Steps = Generator[bool | None, None, None]
 """A job yields between its steps. After it yields CAPTURE, its next step runs while a caller is held."""
 
-_OFFER_SECONDS = 0.03
-"""How long a capture waits for a caller before other jobs go on."""
+_LEAST_OFFER_SECONDS, _MOST_OFFER_SECONDS = 0.03, 1.0
+"""Within these, a capture waits for a caller as long as the last step took, before other jobs go on.
+
+A model whose steps are slow has slow cold requests too, and a caller can be held only between two of them.
+"""
 
 before_capture: list[Callable[[], None]] = []
 
@@ -60,7 +64,7 @@ class Builder:
         self._parked: deque[Job] = deque()
         self._running: Job | None = None
         self._parks_until: Future[Any] | None = None
-        self._held = False
+        self._held, self._step_seconds = False, 0.0
         self._thread: threading.Thread | None = None
 
     def add(self, owner: object, steps: Steps) -> None:
@@ -126,7 +130,8 @@ class Builder:
                 if self._captures:
                     self.offer = True
                     self._changed.notify_all()
-                    self._changed.wait_for(lambda: self._held, _OFFER_SECONDS if self._jobs else 0)
+                    patience = min(max(_LEAST_OFFER_SECONDS, self._step_seconds), _MOST_OFFER_SECONDS)
+                    self._changed.wait_for(lambda: self._held, patience if self._jobs else 0)
                 if not self._held and not self._jobs:
                     self._changed.wait()
                 self.offer = False
@@ -139,7 +144,7 @@ class Builder:
                     return self._running, captures
 
     def _step(self, job: Job, captures: bool) -> None:
-        queue = None
+        queue, started = None, perf_counter()
         try:
             with capturing() if captures else nullcontext():
                 queue = self._captures if next(job.steps) is CAPTURE else self._jobs
@@ -147,6 +152,7 @@ class Builder:
             pass
         except Exception:
             logging.getLogger("headrace").exception("A background job failed.")
+        self._step_seconds = perf_counter() - started
         with self._changed:
             future, self._parks_until = self._parks_until, None
             if future is not None:

@@ -65,7 +65,7 @@ class Challenges:
                 continue
             for failure in failures:
                 self.contest.note_failure(bucket, *failure)
-            if compiled.fused is kernels and compiled.fused.has_won:
+            if compiled.is_proven:
                 self.contest.note_fused(compiled)
             return program
         raise failures[-1][1]

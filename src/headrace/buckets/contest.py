@@ -35,8 +35,8 @@ class Contest:
         """What a new bucket can be built on, the best first. Only a slow build is worth waiting for an import."""
         if (fuser := self._rivals.fuser) is not None and compiled.rewritten is not None:
             compiled.fused = fused = fuser.kernels(compiled.rewritten)
-            is_proven = fused.has_won or (self._fused_wins and fused.is_ready())
-            if is_proven and (fused.prepare().done() or self._replans):
+            is_promising = fused.has_won or (self._fused_wins and fused.is_ready())
+            if is_promising and (fused.prepare().done() or self._replans):
                 yield fused
         ready = [engine for engine in self._rivals.engines if engine.is_ready()]
         # Until they have been compared, the one that builds sooner gets requests off the cold route sooner.

@@ -9,6 +9,8 @@ from headrace.runtime.pending import Results
 from headrace.shapes.compare import OTHER_KERNELS, agree, is_mostly_near, is_near
 from headrace.shapes.specs import Array
 
+_PROVEN = 5 * OTHER_KERNELS
+
 
 def first_difference(actual: Results, expected: Results, slack: float) -> str | None:
     return next((name for name, array in expected.items() if not agree(actual[name], array, slack)), None)
@@ -30,14 +32,15 @@ class Reference:
     def _run(self, call: Call) -> Results:
         return dict(zip(self._names, call(self._feed, self._names), strict=True))
 
-    def disagreement(self, actual: Results) -> str | None:
+    def disagreement(self, actual: Results, *, is_proven: bool = False) -> str | None:
         """The first output that rounding does not explain.
 
         A deep model can magnify rounding past any fixed bound. The engine's CPU and device answers then differ too.
+        The second answer can take seconds, so code that `is_proven` by an earlier check gets a wider bound first.
         """
         flipped = [name for name in self._may_flip if is_mostly_near(actual[name], self.results[name])]
         actual = actual | {name: self.results[name] for name in flipped}
-        if (name := first_difference(actual, self.results, OTHER_KERNELS)) is None:
+        if (name := first_difference(actual, self.results, _PROVEN if is_proven else OTHER_KERNELS)) is None:
             return None
         with suppress(EngineError):
             other = self._run(self._second)

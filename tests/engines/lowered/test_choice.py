@@ -156,6 +156,16 @@ def test_kernels_that_give_another_answer_never_serve(device, times, monkeypatch
         assert f"{TORCH} are not used" in session.explain() and "Fused kernels are not used" in session.explain()
 
 
+@pytest.mark.parametrize(("has_won", "error", "serves"), [(True, 0.03, True), (True, 0.3, False), (False, 0.03, False)])
+def test_only_kernels_that_have_passed_before_get_a_wider_bound(device, times, monkeypatch, has_won, error, serves):
+    run = Lowered.__call__
+    monkeypatch.setattr(Lowered, "__call__", lambda *given: [result * (1 + error) for result in run(*given)])
+    monkeypatch.setattr(Fused, "has_won", has_won)
+    with auto(device, options={"compile": True}) as session:
+        session.warmup(feed := x(2, 4))
+        assert counted(session, lambda: session.run(feed))["fused_replays"] == serves
+
+
 @pytest.mark.parametrize("keywords", [{"options": {"intra_op_num_threads": 1}}, {"engine": "onnxruntime"}])
 def test_onnx_runtimes_own_options_keep_a_session_on_it(device, times, keywords):
     with auto(device, **keywords) as session:
