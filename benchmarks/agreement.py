@@ -14,9 +14,9 @@ Runner = Callable[[Feed], Outputs]
 FLOAT32 = 1e-4
 TF32 = 1e-2
 SPEECH_FRAME = 256  # samples
-SPEECH_NOISE = 0.25
-"""As a share of the root mean square. With its products rounded to TF32, ONNX Runtime's own Piper is off by up to 0.15
-of that, and in single samples by half of the peak."""
+SPEECH_NOISE, SPEECH_NOISE_AT_WORST = 0.25, 0.9
+"""Root mean squares of the error over those of the sound, in all of it and in each eight frames. With its products
+rounded to TF32 on a CPU, ONNX Runtime's own Piper reaches 0.15 and 0.74, and in single samples half of the peak."""
 
 
 class WrongResultError(Exception):
@@ -51,10 +51,14 @@ def compare_speech(who: str, outputs: Outputs, expected: Outputs, tolerance: flo
     (got,), (want,) = arrays(outputs), arrays(expected)
     if tolerance >= TF32 and 0 < abs(got.size - want.size) <= 3 * SPEECH_FRAME and np.isfinite(got).all():
         return False
-    if tolerance < TF32 or got.shape != want.shape:
+    if tolerance < TF32 or (got.dtype, got.shape) != (want.dtype, want.shape):
         compare(who, outputs, expected, tolerance)
-    elif not (share := np.linalg.norm(got - want) / np.linalg.norm(want)) <= SPEECH_NOISE:
-        raise WrongResultError(f"{who} is off by {share:.2g} of the sound, where rounding explains {SPEECH_NOISE}")
+        return True
+    starts = np.arange(0, want.size, 8 * SPEECH_FRAME)
+    error, sound = (np.add.reduceat(each.ravel() ** 2, starts) for each in (got - want, want))
+    whole, worst = np.sqrt([error.sum() / sound.sum(), (error / np.maximum(sound, sound.mean())).max()])
+    if not (whole <= SPEECH_NOISE and worst <= SPEECH_NOISE_AT_WORST):
+        raise WrongResultError(f"{who} is off by {whole:.2g} of the sound, and by {worst:.2g} at worst")
     return True
 
 

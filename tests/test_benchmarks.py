@@ -130,18 +130,19 @@ def test_peers_get_the_last_requests_and_one_that_has_lost_stops(monkeypatch):
 
 
 def test_boxes_and_speech_may_differ_only_as_rounding_explains():
-    boxes, speech = np.random.default_rng(0).random((20, 5)), np.ones(2560)
+    boxes, speech = np.random.default_rng(0).random((20, 5)), np.ones(40 * 2048)
     compare_detections("peer", [boxes[:0:-1]], [boxes], TF32)
     for wrong in (boxes[:10], boxes + 0.1, boxes[:0], np.tile(boxes, (2, 1)), boxes * np.nan):
         with pytest.raises(WrongResultError):
             compare_detections("peer", [wrong], [boxes], TF32)
     assert compare_speech("peer", [speech], [speech], TF32)
     assert not compare_speech("peer", [speech[256:]], [speech], TF32)
+    cut_short = speech * (np.arange(speech.size) < 39 * 2048)
     click = speech + 0.5 * (np.arange(speech.size) == 7)
     assert compare_speech("peer", [click], [speech], TF32)
     with pytest.raises(WrongResultError):
         compare_speech("peer", [click], [speech], FLOAT32)
-    for wrong in (speech[1280:], -speech, 0.7 * speech, speech * np.nan):
+    for wrong in (speech[1280:], -speech, 0.7 * speech, speech * np.nan, speech.astype("f4"), cut_short):
         with pytest.raises(WrongResultError):
             compare_speech("peer", [wrong], [speech], TF32)
 

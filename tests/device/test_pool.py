@@ -33,12 +33,14 @@ def test_results_of_many_sizes_stop_pinning_new_memory(cpu):
     """Each size class would keep blocks of its own, which together pass the limit, and are freed and pinned again."""
     pools, kept = Pools(cpu, 0, 64 << 20), deque(maxlen=5)
     for turn, size in enumerate(np.random.default_rng(0).integers(2 << 20, 7 << 20, 2000).tolist()):
-        lease = pools.pinned.take(size)
-        assert size <= lease.block.size and all(lease.address != other.address for other in kept)
+        lease = pools.pinned.take(size, or_larger=True)
+        assert size <= lease.block.size <= 2 * size_class(size)
+        assert all(lease.address != other.address for other in kept)
         kept.extend([lease] * (turn % 17 == 0))
-    assert pools.traffic.allocations < 20
+    assert pools.traffic.allocations < 40
     kept.clear()
-    assert pools.pinned.take(4096).block.size == 4096
+    held = [pools.pinned.take(2 << 20) for _ in range(8)]
+    assert {lease.block.size for lease in held} == {2 << 20}
 
 
 def test_a_block_is_not_reused_while_a_view_of_it_lives(late):

@@ -26,8 +26,8 @@ def test_a_capture_waits_longer_for_a_caller_where_steps_are_slow(monkeypatch, s
     with monkeypatch.context() as patch:
         patch.setattr(building, "perf_counter", iter([0, step]).__next__)
         own._step(building.Job("first", iter([building.CAPTURE])), captures=False)
-    own._jobs.append(other := building.Job("second", iter([])))
-    assert own._next() == (other, False) and offers == [offer]
+    own._jobs += [other := building.Job("second", iter([]))] * 2
+    assert [own._next(), own._next()] == [(other, False)] * 2 and offers == [offer, 0.03]
 
 
 def test_a_bucket_that_is_evicted_while_it_gains_a_lane_leaves_no_program_behind(cpu):

@@ -99,10 +99,11 @@ class Build:
             if lane is not None and obstacle is not None:
                 raise CaptureError(obstacle)
             yield None
+            is_proven = compiled.is_proven and self._backend.traits.replans  # elsewhere a second answer is cheap
             for sample, reference in checks:
                 with self._blaming(rewritten if verifies else None), self._measuring():
                     self._run_eagerly(eager, compiled, sample)
-                name = reference and reference.disagreement(self.expected, is_proven=compiled.is_proven)
+                name = reference and reference.disagreement(self.expected, is_proven=is_proven)
                 if name is not None:
                     kind, what = (RewriteError, "its rewriting") if rewritten else (CaptureError, "a second instance")
                     raise kind(f"{what} gave another result for {name!r} than the engine")

@@ -19,7 +19,7 @@ Steps = Generator[bool | None, None, None]
 """A job yields between its steps. After it yields CAPTURE, its next step runs while a caller is held."""
 
 _LEAST_OFFER_SECONDS, _MOST_OFFER_SECONDS = 0.03, 1.0
-"""Within these, a capture waits for a caller as long as the last step took, before other jobs go on.
+"""Within these, a new capture waits for a caller as long as its last step took. Later offers are the shortest.
 
 A model whose steps are slow has slow cold requests too, and a caller can be held only between two of them.
 """
@@ -64,7 +64,7 @@ class Builder:
         self._parked: deque[Job] = deque()
         self._running: Job | None = None
         self._parks_until: Future[Any] | None = None
-        self._held, self._step_seconds = False, 0.0
+        self._held, self._patience = False, 0.0
         self._thread: threading.Thread | None = None
 
     def add(self, owner: object, steps: Steps) -> None:
@@ -130,7 +130,7 @@ class Builder:
                 if self._captures:
                     self.offer = True
                     self._changed.notify_all()
-                    patience = min(max(_LEAST_OFFER_SECONDS, self._step_seconds), _MOST_OFFER_SECONDS)
+                    patience, self._patience = min(max(_LEAST_OFFER_SECONDS, self._patience), _MOST_OFFER_SECONDS), 0
                     self._changed.wait_for(lambda: self._held, patience if self._jobs else 0)
                 if not self._held and not self._jobs:
                     self._changed.wait()
@@ -152,7 +152,8 @@ class Builder:
             pass
         except Exception:
             logging.getLogger("headrace").exception("A background job failed.")
-        self._step_seconds = perf_counter() - started
+        if queue is self._captures:
+            self._patience = perf_counter() - started
         with self._changed:
             future, self._parks_until = self._parks_until, None
             if future is not None:

@@ -101,7 +101,8 @@ class Prebuilder:
         if traits.keeps_cache:
             raise HeadraceError("only a request may write this model's cache")
         self._intake.check(self._intake.required, key.shapes)
-        if not any(has_values([shape]) for shape in key.shapes):  # a prompt has values, though its cache is empty
+        # A prompt has values, though its cache is empty.
+        if key.shapes and not any(has_values([shape]) for shape in key.shapes):
             raise HeadraceError("it has no values")
         sample = self._made_up(key, is_second=False)
         if any(map(is_exact, sample)):  # an index out of range is an error on the CPU, and can be fatal on a GPU

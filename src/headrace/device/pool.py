@@ -17,8 +17,7 @@ from headrace.errors import EngineError, OutOfMemoryError
 from headrace.shapes.specs import Array
 
 BYTE = np.dtype(np.uint8)
-_LARGE, _MOST_ROOM = 1 << 20, 4
-"""Pinning a large block takes far longer than a request, so an idle one of up to this many times the size serves."""
+_LARGE = 1 << 20
 
 
 @dataclass(slots=True)
@@ -86,19 +85,22 @@ class Pool:
         self._sizes = device.ledger.pinned if pinned else device.ledger.blocks
         self._counting = threading.Lock()
 
-    def take(self, size: int, stream: Stream | None = None) -> Lease:
-        """A block for work on `stream`, marked as used there; without one, a block that anything may use."""
-        lease = self._find(size_class(size), stream)
+    def take(self, size: int, stream: Stream | None = None, *, or_larger: bool = False) -> Lease:
+        """A block for work on `stream`, marked as used there; without one, a block that anything may use.
+
+        Pinning a large block takes far longer than a request, so `or_larger` takes an idle one up to twice the size.
+        """
+        lease = self._find(size_class(size), stream, or_larger)
         lease.uses.clear()
         if stream is not None:
             lease.uses[stream] = None
         return lease
 
-    def _find(self, size: int, stream: Stream | None) -> Lease:
+    def _find(self, size: int, stream: Stream | None, or_larger: bool) -> Lease:
         if (lease := self._unused(idle := self._idle[size], stream)) is not None:
             return lease
-        for larger in sorted(self._idle.copy()) if self.pinned and size > _LARGE else ():
-            if size < larger <= _MOST_ROOM * size and (lease := self._unused(self._idle[larger], stream)) is not None:
+        for larger in sorted(self._idle.copy()) if or_larger and size > _LARGE else ():
+            if size < larger <= 2 * size and (lease := self._unused(self._idle[larger], stream)) is not None:
                 return lease
         if self.held + size > self.limit:
             self.trim()

@@ -114,7 +114,7 @@ class Readout:
             if parcel.packing:
                 held.append(scratch := pools.device.take(parcel.size, stream))
                 put(parcel.packing, source := scratch.address, base, batch)
-            landings.append(landing := pools.pinned.take(parcel.size, stream))
+            landings.append(landing := pools.pinned.take(parcel.size, stream, or_larger=True))
             held.append(landing)
             put(parcel.download, landing.address, source, batch)
             pools.traffic.downloads += 1

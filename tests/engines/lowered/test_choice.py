@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import Future
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -156,14 +157,16 @@ def test_kernels_that_give_another_answer_never_serve(device, times, monkeypatch
         assert f"{TORCH} are not used" in session.explain() and "Fused kernels are not used" in session.explain()
 
 
-@pytest.mark.parametrize(("has_won", "error", "serves"), [(True, 0.03, True), (True, 0.3, False), (False, 0.03, False)])
-def test_only_kernels_that_have_passed_before_get_a_wider_bound(device, times, monkeypatch, has_won, error, serves):
-    run = Lowered.__call__
-    monkeypatch.setattr(Lowered, "__call__", lambda *given: [result * (1 + error) for result in run(*given)])
-    monkeypatch.setattr(Fused, "has_won", has_won)
+@pytest.mark.parametrize("unless", [None, "it has not won", "a second answer is cheap", "it is far off"])
+def test_only_slow_checks_of_kernels_that_have_passed_before_get_a_wider_bound(device, times, monkeypatch, unless):
+    run, factor = Lowered.__call__, 1.3 if unless == "it is far off" else 1.03
+    monkeypatch.setattr(Lowered, "__call__", lambda *given: [result * factor for result in run(*given)])
+    monkeypatch.setattr(Fused, "has_won", unless != "it has not won")
     with auto(device, options={"compile": True}) as session:
+        backend = session.router.backend
+        backend.traits = replace(backend.traits, replans=unless != "a second answer is cheap")
         session.warmup(feed := x(2, 4))
-        assert counted(session, lambda: session.run(feed))["fused_replays"] == serves
+        assert counted(session, lambda: session.run(feed))["fused_replays"] == (unless is None)
 
 
 @pytest.mark.parametrize("keywords", [{"options": {"intra_op_num_threads": 1}}, {"engine": "onnxruntime"}])
