@@ -15,8 +15,11 @@ FLOAT32 = 1e-4
 TF32 = 1e-2
 SPEECH_FRAME = 256  # samples
 SPEECH_NOISE, SPEECH_NOISE_AT_WORST = 0.25, 0.9
-"""Root mean squares of the error over those of the sound, in all of it and in each eight frames. With its products
-rounded to TF32 on a CPU, ONNX Runtime's own Piper reaches 0.15 and 0.74, and in single samples half of the peak."""
+"""Bounds on the error's root mean square, as a share of the sound's: over all of it, and over any eight frames.
+
+With its products rounded to TF32 on a CPU, ONNX Runtime's own Piper reaches 0.15 and 0.74. Single samples are then off
+by up to half of the peak.
+"""
 
 
 class WrongResultError(Exception):

@@ -99,7 +99,8 @@ class Build:
             if lane is not None and obstacle is not None:
                 raise CaptureError(obstacle)
             yield None
-            is_proven = compiled.is_proven and self._backend.traits.replans  # elsewhere a second answer is cheap
+            # The wider bound saves the engine a run on the GPU, which is slow only if it plans for each new shape.
+            is_proven = compiled.is_proven and self._backend.traits.replans
             for sample, reference in checks:
                 with self._blaming(rewritten if verifies else None), self._measuring():
                     self._run_eagerly(eager, compiled, sample)

@@ -19,9 +19,10 @@ Steps = Generator[bool | None, None, None]
 """A job yields between its steps. After it yields CAPTURE, its next step runs while a caller is held."""
 
 _LEAST_OFFER_SECONDS, _MOST_OFFER_SECONDS = 0.03, 1.0
-"""Within these, a new capture waits for a caller as long as its last step took. Later offers are the shortest.
+"""The bounds of how long a capture waits for a caller before other jobs go on.
 
-A model whose steps are slow has slow cold requests too, and a caller can be held only between two of them.
+Its first wait is as long as the step before it took, since a model with slow steps has slow cold requests too, and a
+caller can be held only between two requests. Later waits are the shortest.
 """
 
 before_capture: list[Callable[[], None]] = []
@@ -64,7 +65,7 @@ class Builder:
         self._parked: deque[Job] = deque()
         self._running: Job | None = None
         self._parks_until: Future[Any] | None = None
-        self._held, self._patience = False, 0.0
+        self._held, self._offer_seconds = False, _LEAST_OFFER_SECONDS
         self._thread: threading.Thread | None = None
 
     def add(self, owner: object, steps: Steps) -> None:
@@ -130,8 +131,8 @@ class Builder:
                 if self._captures:
                     self.offer = True
                     self._changed.notify_all()
-                    patience, self._patience = min(max(_LEAST_OFFER_SECONDS, self._patience), _MOST_OFFER_SECONDS), 0
-                    self._changed.wait_for(lambda: self._held, patience if self._jobs else 0)
+                    self._changed.wait_for(lambda: self._held, self._offer_seconds if self._jobs else 0)
+                    self._offer_seconds = _LEAST_OFFER_SECONDS
                 if not self._held and not self._jobs:
                     self._changed.wait()
                 self.offer = False
@@ -153,7 +154,7 @@ class Builder:
         except Exception:
             logging.getLogger("headrace").exception("A background job failed.")
         if queue is self._captures:
-            self._patience = perf_counter() - started
+            self._offer_seconds = min(max(_LEAST_OFFER_SECONDS, perf_counter() - started), _MOST_OFFER_SECONDS)
         with self._changed:
             future, self._parks_until = self._parks_until, None
             if future is not None:

@@ -101,7 +101,7 @@ class Contest:
         return loss < 0 or is_worth_it
 
     def note_fused(self, compiled: Compiled) -> None:
-        """The engine that they build on takes less memory for a bucket, which is fused once it is busy."""
+        """Fused kernels have won. New buckets then start on PyTorch's, which take less memory until they are fused."""
         assert compiled.fused is not None
         compiled.fused.note_win()
         self._fused_wins += 1

@@ -61,7 +61,8 @@ class Prebuilder:
         if self._backend.traits.replans and (masked := [each for each in buckets if each.key.masked]):
             largest = max(masked, key=lambda each: sum(map(prod, each.key.shapes)))
             buckets = sorted(buckets, key=lambda each: each is not largest)
-        buckets = sorted(buckets, key=lambda each: not has_values(each.key.shapes))  # the first one's axes are studied
+        # The axes are studied on the first bucket, and an empty input says little about them.
+        buckets = sorted(buckets, key=lambda each: not has_values(each.key.shapes))
         self.queue.extendleft(reversed(buckets))
         self.start()
 
@@ -101,8 +102,7 @@ class Prebuilder:
         if traits.keeps_cache:
             raise HeadraceError("only a request may write this model's cache")
         self._intake.check(self._intake.required, key.shapes)
-        # A prompt has values, though its cache is empty.
-        if key.shapes and not any(has_values([shape]) for shape in key.shapes):
+        if key.shapes and all(0 in shape for shape in key.shapes):  # A prompt has values, though its cache is empty.
             raise HeadraceError("it has no values")
         sample = self._made_up(key, is_second=False)
         if any(map(is_exact, sample)):  # an index out of range is an error on the CPU, and can be fatal on a GPU

@@ -178,7 +178,7 @@ class Scheduler:
         return was_free
 
     def promote(self, bucket: Bucket, values: list[Any], *, cold: Plan | None = None) -> None:
-        """If it is for a `cold` request, the build is dropped should another bucket serve that by its turn."""
+        """`cold` is the plan of the request that asked. The build is dropped if another bucket serves it by then."""
         sample = snapshot(values)  # first, since Ctrl-C here would leave the bucket claimed
         if self.claim(bucket):
             self.add_job(self._build(bucket, sample, len(bucket.programs) + 1, cold))

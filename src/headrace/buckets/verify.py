@@ -10,6 +10,7 @@ from headrace.shapes.compare import OTHER_KERNELS, agree, is_mostly_near, is_nea
 from headrace.shapes.specs import Array
 
 _PROVEN = 5 * OTHER_KERNELS
+"""The slack for cached fused kernels that have passed this check before."""
 
 
 def first_difference(actual: Results, expected: Results, slack: float) -> str | None:

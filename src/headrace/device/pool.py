@@ -18,6 +18,7 @@ from headrace.shapes.specs import Array
 
 BYTE = np.dtype(np.uint8)
 _LARGE = 1 << 20
+"""Above this, size classes are finer, so requests of varying sizes spread over many of them."""
 
 
 @dataclass(slots=True)
@@ -66,7 +67,7 @@ def pinned_lease(array: object) -> Lease | None:
 
 def size_class(size: int) -> int:
     """Powers of two up to 1 MiB, then four steps to each doubling."""
-    step = 1 << max(12, (size - 1).bit_length() - (3 if size > 1 << 20 else 0))
+    step = 1 << max(12, (size - 1).bit_length() - (3 if size > _LARGE else 0))
     return max(step, -(-size // step) * step)
 
 
@@ -99,9 +100,10 @@ class Pool:
     def _find(self, size: int, stream: Stream | None, or_larger: bool) -> Lease:
         if (lease := self._unused(idle := self._idle[size], stream)) is not None:
             return lease
-        for larger in sorted(self._idle.copy()) if or_larger and size > _LARGE else ():
-            if size < larger <= 2 * size and (lease := self._unused(self._idle[larger], stream)) is not None:
-                return lease
+        if or_larger and size > _LARGE:
+            for larger, blocks in sorted(self._idle.copy().items()):
+                if size < larger <= 2 * size and (lease := self._unused(blocks, stream)) is not None:
+                    return lease
         if self.held + size > self.limit:
             self.trim()
             if self.held + size > self.limit and (lease := self._oldest(idle)) is not None:

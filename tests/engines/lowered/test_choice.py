@@ -123,8 +123,10 @@ def test_a_slow_build_waits_for_the_import_that_its_cached_kernels_need(device, 
             assert_same(session.run(feed := x(2, 4)), ENGINE(feed), 1e-2)
         builder.wait_until(lambda: builder._parked or not scheduler.pending)
         assert scheduler.builds == (not replans)
-        if replans:
-            imported.set_exception(hr.EngineError("no PyTorch")) if fails else imported.set_result(None)
+        if fails:
+            imported.set_exception(hr.EngineError("no PyTorch"))
+        elif replans:
+            imported.set_result(None)
         assert (serve(session, 1) == FUSED) == (replans and not fails)
         assert ("no PyTorch" in session.explain()) == fails
 

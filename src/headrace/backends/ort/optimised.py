@@ -113,7 +113,10 @@ def _weights(model: ir.Model) -> dict[str, _Weight]:
 
 
 def _lift_weights(model: ir.Model) -> None:
-    """The engine shares only the main graph's. A branch's weight may have the name of a value in another branch."""
+    """Move the branches' weights to the main graph, since the engine shares no others between sessions.
+
+    They are renamed first, because a weight of one branch may have the name of a value in another.
+    """
     for index, graph in enumerate(model.graph.subgraphs()):
         for value in list(graph.initializers.values()):
             if not value.is_graph_input():

@@ -175,6 +175,11 @@ class Forms:
         return tuple(changes)
 
 
+def replaces_any(changes: tuple[Change, ...]) -> bool:
+    """Whether some value is replaced. If none is, each step of a merged launch has the changes of the whole."""
+    return tuple in map(type, changes)
+
+
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 

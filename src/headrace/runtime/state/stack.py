@@ -14,7 +14,7 @@ import numpy as np
 from headrace.errors import EngineError
 from headrace.runtime.pending import Results
 from headrace.runtime.state.carry import Kind
-from headrace.runtime.state.forms import Change, Places, with_size
+from headrace.runtime.state.forms import Change, Places, replaces_any, with_size
 from headrace.shapes.specs import Array, Shape
 
 T = TypeVar("T")
@@ -138,7 +138,7 @@ class Stack:
 
     def changes(self, changes: tuple[Change, ...], step: int) -> tuple[Change, ...]:
         """One step's, from those of the whole."""
-        if tuple not in map(type, changes):
+        if not replaces_any(changes):
             return changes
         own = list(changes)
         for value, change in enumerate(changes):

@@ -6,7 +6,7 @@ import numpy as np
 
 from headrace.device.batch import Batch
 from headrace.device.memory import Memory
-from headrace.runtime.state.forms import SOURCE, TARGET, Change, Form, Places, Table, between, joined
+from headrace.runtime.state.forms import SOURCE, TARGET, Change, Form, Places, Table, between, joined, replaces_any
 from headrace.runtime.state.stack import Stack
 from headrace.serving.state.store import Held, Home
 from headrace.shapes.specs import Array
@@ -49,7 +49,7 @@ def storing(
     `addresses` has that of the sources' block, or one for each value.
     """
     forms, homes = held.forms, list(held.homes)
-    if stack is None or tuple not in map(type, changes):
+    if stack is None or not replaces_any(changes):
         moves = {form: form.move(changes, sources, anew) for form in set(forms)}
     else:
         moves = {form: form.move(stack.changes(changes, forms.index(form)), sources, anew) for form in set(forms)}

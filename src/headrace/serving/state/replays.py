@@ -26,7 +26,7 @@ from headrace.runtime.program import GraphProgram, Replay
 from headrace.runtime.request import Request, Want
 from headrace.runtime.route import Route
 from headrace.runtime.state.carry import Carry
-from headrace.runtime.state.forms import Change, Form, Places, Table
+from headrace.runtime.state.forms import Change, Form, Places, Table, replaces_any
 from headrace.runtime.state.stack import Stack
 from headrace.serving.router import Router
 from headrace.serving.state.copies import follow, loading, storing
@@ -156,7 +156,7 @@ class Replays:
             router.scheduler.widen(plan.bucket, compiled, values)
         if looks_ahead:
             self._look_ahead(carry, form, after, fed, want, binding.changes)
-        elif stack is not None and tuple not in map(type, binding.changes):
+        elif stack is not None and not replaces_any(binding.changes):
             for form in set(after.forms):  # likewise, for the next launch of these states
                 form.loads(binding.targets)
                 form.move(binding.changes, binding.sources, False)

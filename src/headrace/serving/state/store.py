@@ -66,7 +66,10 @@ class Home:
 
 
 class Held(NamedTuple):
-    """The values of some states at one moment. A pair for each of a thousand would keep the garbage collector busy."""
+    """The values of some states at one moment.
+
+    These are two lists, since a pair for each of a thousand states would keep the garbage collector busy.
+    """
 
     forms: list[Form]
     homes: list[Home]
