@@ -195,14 +195,20 @@ def many_decoders(machine: Machine, result: Result, merge: Any = True, **keyword
     with hr.Session(model, machine.device, **keywords) as session:
         steps = map(stepping(session), (feed for feeds in cycle(texts) for feed in feeds))
         one = _rate(map(len, steps), machine.traffic_seconds / 2)
+    gc.collect()
+    (device := hr.Device(machine.device)).trim()
+    before = device.driver.memory()[0]
     with hr.Session(model, machine.device, merge=merge, **keywords) as session:
         many = _rate(map(len, rounds(session)), machine.traffic_seconds)
+        held = device.driver.memory()[0] - before
         for expected, results in zip(_expected(), rounds(session), strict=False):
             compare("Headrace", results[0], expected, rounding(machine.device))
         result.describe(session)
     result.add("one state", one, "tokens/s")
     result.add(f"{SEQUENCES} states", many, "tokens/s")
     result.add("over one", many / one, "x", least=6)
+    if machine.gpu:
+        result.add("device memory", held / MIB, "MiB")
 
 
 ROWS = [

@@ -102,6 +102,7 @@ def test_states_of_different_lengths_share_launches_as_they_join_and_leave(opene
         sequence.check_state()
     if family == "t5":  # the latecomer is at another step, and no mask hides that
         assert counts["merged"] == 2 and "Their caches must be equally long" in session.explain()
+        assert "not merged" not in session.explain()
     else:
         assert [counts[name] for name in ("requests", "merged", "merged_launches")] == [3, 3, 1], session.explain()
         assert counts["replays"] == (route != "arrays")

@@ -168,7 +168,8 @@ class Session(Runner[Want]):
         """Which axes are padded, which route each shape takes, whether requests are merged, and why."""
         accounts = [router.explain(report.explain) for router in self._routers]
         for index, merger in enumerate(self._mergers):
-            accounts[index] += f"\n{merger.explain()}"
+            if merger.is_used or not self._states.steppers:  # The steps of states are merged apart from it.
+                accounts[index] += f"\n{merger.explain()}"
         return "\n".join([*accounts, *self._states.explain()])
 
     def stats(self) -> dict[str, int]:

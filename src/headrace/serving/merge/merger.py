@@ -129,6 +129,10 @@ class Merger:
         resized = [resize(value, axes[index], size) if index in axes else value for index, value in enumerate(values)]
         return dict(zip(self._names, resized, strict=True))
 
+    @property
+    def is_used(self) -> bool:
+        return self._permit.asked > 0
+
     def explain(self) -> str:
         merged, launches = self.launcher.merged, self.launcher.launches
         shared = f" {merged:,} requests shared {launches:,} launches, each counted above as one." if launches else ""

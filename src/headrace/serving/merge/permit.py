@@ -33,7 +33,7 @@ class Permit:
         self.reason: str | None = None
         """Why requests will never be merged."""
         self._setback: str | None = None
-        self._due = self._asked = 0
+        self._due = self.asked = 0
         self._verdict: Verdict | None = None
         self._testing = False
         self._candidate: Candidate | None = None
@@ -69,12 +69,12 @@ class Permit:
         """While there is neither an axis nor a reason: start the experiment on these inputs, or read its verdict."""
         if self.has_lapsed() or self.rows:
             return
+        self.asked += 1
         if self._router.traits.opaque:  # the router surveys a named axis, with hostile neighbours and at each size
             if (candidate := self._candidate) is not None and (verdict := candidate.verdict) is not None:
                 self._decide(candidate, verdict, verdict.pads)
             return
-        self._asked += 1
-        if (now or self._asked > self._due) and not self._testing and all(value.size for value in values):
+        if (now or self.asked > self._due) and not self._testing and all(value.size for value in values):
             sample, self._testing = snapshot(values), True
             self._router.scheduler.add_job(self._test(sample))
 
@@ -94,7 +94,7 @@ class Permit:
                 verdict = Experiment(router.backend, padding, candidate, sample).judge()
                 self._decide(candidate, verdict, verdict.splits)
         except HeadraceError as error:  # the request may have been a bad one, so a later one is tried, ever more rarely
-            self._setback, self._due = str(error), 2 * self._asked - 1
+            self._setback, self._due = str(error), 2 * self.asked - 1
         finally:
             self._testing = False
         yield None
