@@ -256,3 +256,16 @@ def test_buckets_share_their_lane_and_its_arena(device):
         assert device.driver.on_device == blocks
         for feed, results in zip(feeds, session.map(feeds), strict=True):
             assert_same(results, {"y": feed["x"] + 1})
+
+
+def test_ten_thousand_shapes_are_planned_once_each_and_many_more_do_not_pile_up(cpu):
+    with open_session(add_one(), cpu, graphs="warmup", buckets=None) as session:
+        router = session.router
+
+        def plans(count):
+            return [router.plan_for([np.broadcast_to(np.float32(0), (rows, 4))]) for rows in range(1, count + 1)]
+
+        plans(2)  # The first sign that an axis varies drops all plans.
+        assert plans(10_000) == plans(10_000)
+        plans(50_000)
+        assert len(router.table.plans) < 20_000 and len(router.table.buckets) < 40_000

@@ -19,7 +19,8 @@ from headrace.runtime.placement import Placement
 from headrace.runtime.route import Limits, State, choose
 from headrace.shapes.specs import Shape, format_shape
 
-_MOST_RECORDS = 4096
+_MOST_RECORDS = 32 * 512
+"""Enough for every batch size and length of a text service. Planning a shape takes longer than a small replay."""
 _MOST_RECORDED_INPUTS = 1 << 18
 _AFFORDABLE_SECONDS = 1e-3
 _MASKS_SHARE = 0.1
