@@ -85,6 +85,12 @@ def test_a_warm_step_moves_only_what_is_new(family):
         assert [counts[name] for name in ("requests", "replays", "host_waits", "allocations")] == [1, 1, 1, 0]
 
 
+def test_an_open_state_does_not_hide_why_other_requests_are_not_merged(cpu):
+    graph = "(float[n, 4] x, float[n, 4] h) => (float[n, 4] hn) { r = RandomNormalLike<seed = 1.0>(x)  hn = Add(r, h) }"
+    with open_session(model(graph), cpu, merge=True) as session, session.state():
+        assert "Requests are not merged: the model draws random numbers" in session.explain()
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_states_of_different_lengths_share_launches_as_they_join_and_leave(opened, route, family):
     session = opened(source := decoder(family), merge=True)

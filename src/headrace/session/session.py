@@ -168,7 +168,8 @@ class Session(Runner[Want]):
         """Which axes are padded, which route each shape takes, whether requests are merged, and why."""
         accounts = [router.explain(report.explain) for router in self._routers]
         for index, merger in enumerate(self._mergers):
-            if merger.is_used or not self._states.steppers:  # The steps of states are merged apart from it.
+            # Steps of states never pass through a merger, so "not merged yet" would be untrue of them.
+            if not (self._states.steppers and merger.awaits_a_request):
                 accounts[index] += f"\n{merger.explain()}"
         return "\n".join([*accounts, *self._states.explain()])
 

@@ -130,8 +130,9 @@ class Merger:
         return dict(zip(self._names, resized, strict=True))
 
     @property
-    def is_used(self) -> bool:
-        return self._permit.asked > 0
+    def awaits_a_request(self) -> bool:
+        """Whether it has nothing to report yet."""
+        return not (self._permit.asked or self._permit.reason)
 
     def explain(self) -> str:
         merged, launches = self.launcher.merged, self.launcher.launches
