@@ -1,6 +1,7 @@
 """The memory that a process holds."""
 
 import ctypes
+import gc
 import mmap
 from pathlib import Path
 
@@ -16,3 +17,10 @@ def footprint(session: hr.Session) -> dict[str, float]:
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
     pinned = session.stats()["pinned_bytes"] + session.device.stats()["pinned_bytes"]
     return {"host": resident / MIB, "pinned": pinned / MIB, "device": session.device.driver.memory()[0] / MIB}
+
+
+def baseline(device: hr.Device) -> int:
+    """The device's bytes in use, without what earlier rows left in the pools, which would hide the next one's."""
+    gc.collect()
+    device.trim()
+    return device.driver.memory()[0]

@@ -1,6 +1,5 @@
 """What a bucket costs in device memory, and what a request without one costs in Python calls."""
 
-import gc
 import sys
 from collections import Counter
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any
 
 import headrace as hr
 from benchmarks.agreement import TF32, Runner, compare, rounding
-from benchmarks.footprint import MIB
+from benchmarks.footprint import MIB, baseline
 from benchmarks.machine import Machine
 from benchmarks.ort_peers import ort_run
 from benchmarks.results import Result, Row
@@ -25,9 +24,7 @@ GRID = list(product(range(4, 33, 4), range(16, 129, 16)))
 def _grow(machine: Machine, result: Result, model: Any, plain: Runner, feeds: list[Feed], **keywords: Any) -> float:
     """Build a bucket for each feed, and return the MiB that the session then holds, by the driver's count."""
     device, expected = hr.Device(machine.device), [plain(feed) for feed in feeds]
-    gc.collect()
-    device.trim()
-    before = device.driver.memory()[0]
+    before = baseline(device)
     with hr.Session(model, device, buckets=None, graphs="warmup", **keywords) as session:
         session.warmup(feeds[0])
         first = device.driver.memory()[0]

@@ -1,6 +1,5 @@
 """States: a decoder's cache on the device, and the steps of many states in one launch."""
 
-import gc
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,7 +12,7 @@ import numpy as np
 import headrace as hr
 from benchmarks import decoder_peers, episodes, workloads
 from benchmarks.agreement import Runner, compare, rounding
-from benchmarks.footprint import MIB
+from benchmarks.footprint import MIB, baseline
 from benchmarks.machine import Machine
 from benchmarks.ort_peers import ort_named
 from benchmarks.race import drive, race, report_peers
@@ -63,9 +62,7 @@ def one_decoder(most_ms: float, machine: Machine, result: Result, **keywords: An
 
     load_libraries(machine.device)
     expected = _expected()
-    gc.collect()
-    device.trim()
-    before, earlier, start = used(), {}, perf_counter()
+    before, earlier, start = baseline(device), {}, perf_counter()
     with hr.Session(model, machine.device, **keywords) as session:
         opening, step = perf_counter() - start, stepping(session)
         log = drive(step, episode, machine.traffic_seconds, LAST, lambda: earlier.update(session.stats()))
@@ -195,9 +192,8 @@ def many_decoders(machine: Machine, result: Result, merge: Any = True, **keyword
     with hr.Session(model, machine.device, **keywords) as session:
         steps = map(stepping(session), (feed for feeds in cycle(texts) for feed in feeds))
         one = _rate(map(len, steps), machine.traffic_seconds / 2)
-    gc.collect()
-    (device := hr.Device(machine.device)).trim()
-    before = device.driver.memory()[0]
+    device = hr.Device(machine.device)
+    before = baseline(device)
     with hr.Session(model, machine.device, merge=merge, **keywords) as session:
         many = _rate(map(len, rounds(session)), machine.traffic_seconds)
         held = device.driver.memory()[0] - before

@@ -13,7 +13,7 @@ import numpy as np
 import headrace as hr
 from benchmarks import episodes, workloads
 from benchmarks.agreement import FLOAT32, TF32, Outputs, compare, compare_detections, compare_speech
-from benchmarks.footprint import MIB
+from benchmarks.footprint import MIB, baseline
 from benchmarks.machine import Machine
 from benchmarks.ort_peers import ort_named, ort_run
 from benchmarks.race import Episode, drive, race, report_peers
@@ -53,9 +53,7 @@ def measure(traffic: Traffic, machine: Machine, result: Result, **keywords: Any)
         return device.driver.memory()[0]
 
     load_libraries(machine.device)
-    gc.collect()
-    device.trim()  # what earlier rows left in the pools would hide this row's memory
-    before, earlier, start = used(), {}, perf_counter()
+    before, earlier, start = baseline(device), {}, perf_counter()
     # The peers come afterwards, since taking turns would give Headrace free time to build.
     with hr.Session(model, machine.device, **keywords) as session:
         opening = perf_counter() - start

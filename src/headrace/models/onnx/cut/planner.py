@@ -165,9 +165,9 @@ class _Planner:
 
     def block(self, graph: ir.Graph) -> Block:
         is_main, by_place = graph is self._model.graph, defaultdict(list)
-        outputs = [value if is_main else _repeated(value) for value in graph.outputs]
+        outputs = [value if is_main else _original(value) for value in graph.outputs]
         if graph.inputs and not is_main:  # a loop's body
-            outputs[0] = _repeated(outputs[0], is_condition=True)
+            outputs[0] = _original(outputs[0], is_condition=True)
         names = tuple(map(self._need, outputs))
         for node in graph:
             by_place[self._places[node]].append(node)
@@ -204,14 +204,14 @@ class _Planner:
         reason, outputs = self._problems[node], _names(node.outputs)
         if node.op_type == "If":
             first, second = (self.block(node.attributes[name].as_graph()) for name in ("then_branch", "else_branch"))
-            return Branch(reason, self._need(_repeated(reads(node)[0], is_condition=True)), (first, second), outputs)
+            return Branch(reason, self._need(_original(reads(node)[0], is_condition=True)), (first, second), outputs)
         body = self.block(graph := node.attributes["body"].as_graph())
         limit, condition = [*node.inputs, None, None][:2]
         return Loop(
             reason,
-            None if limit is None else self._need(_repeated(limit)),
-            None if condition is None else self._need(_repeated(condition, is_condition=True)),
-            tuple(self._need(_repeated(value)) for value in node.inputs[2:] if value is not None),
+            None if limit is None else self._need(_original(limit)),
+            None if condition is None else self._need(_original(condition, is_condition=True)),
+            tuple(self._need(_original(value)) for value in node.inputs[2:] if value is not None),
             (body,),
             outputs,
             tuple((1,) if value.shape else () for value in graph.inputs[:2]),
@@ -295,7 +295,7 @@ def _names(values: Iterable[ir.Value]) -> tuple[str, ...]:
     return tuple(value.name or "" for value in values)
 
 
-def _repeated(value: ir.Value, is_condition: bool = False) -> ir.Value:
+def _original(value: ir.Value, is_condition: bool = False) -> ir.Value:
     """The value that this one only repeats."""
     while (node := value.producer()) is not None and (source := next(iter(node.inputs), None)) is not None:
         is_test = is_condition and node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.BOOL
